@@ -1,0 +1,4 @@
+pub mod commands;
+pub mod config;
+pub mod identity;
+pub mod policy;

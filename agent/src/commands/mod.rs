@@ -1,0 +1,3 @@
+//! The subcommands of `kvferry`.
+
+pub mod certs;

@@ -1,0 +1,166 @@
+//! The agent's settings: flags, then `KVFERRY_*` variables, then a TOML file, then defaults.
+//!
+//! [`AgentArgs`] declares each setting's name, variable and parser. The file is read through the same
+//! declarations, so the three sources cannot disagree on a spelling.
+
+mod file;
+mod pending;
+mod values;
+
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use self::pending::PageSize;
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+
+pub use self::values::{Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice};
+
+/// Loopback, so that an agent is reachable from other machines only when asked to be.
+const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7470));
+/// A pull's default timeout, so that pulls which began before the signal can end by themselves.
+const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Run the agent that moves KV caches for this node's workers
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct AgentArgs {
+    /// TOML file of settings; flags and variables override it
+    #[arg(long, env = "KVFERRY_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Unix socket for local workers [default: $XDG_RUNTIME_DIR/kvferry.sock, else /tmp/kvferry-UID/agent.sock]
+    #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+
+    /// UDP address for other agents; port 0 picks a free one [default: 127.0.0.1:7470]
+    #[arg(long, env = "KVFERRY_LISTEN", value_name = "IP:PORT", value_parser = values::socket_addr)]
+    pub listen: Option<SocketAddr>,
+
+    /// Address that tickets tell other agents to dial; required when listening on 0.0.0.0 or ::
+    #[arg(long, env = "KVFERRY_ADVERTISE", value_name = "IP[:PORT]")]
+    pub advertise: Option<Advertise>,
+
+    /// Folder with ca.crt, tls.crt and tls.key, as `kvferry certs` makes it (required)
+    #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR")]
+    pub identity: Option<PathBuf>,
+
+    /// How bytes move between agents [default: auto]
+    #[arg(long, env = "KVFERRY_TRANSPORT", ignore_case = true)]
+    pub transport: Option<TransportChoice>,
+
+    /// Whether bytes pass through rings, or go straight between pools [default: auto]
+    #[arg(long, env = "KVFERRY_PATH", ignore_case = true)]
+    pub path: Option<PathChoice>,
+
+    /// Networks or addresses that tickets may make this agent dial [default: any unicast address but link-local]
+    #[arg(long, env = "KVFERRY_ALLOW_PEERS", value_name = "CIDR,...", value_delimiter = ',', value_parser = values::network)]
+    pub allow_peers: Option<Vec<IpNet>>,
+
+    /// RDMA devices to use, such as mlx5_0 [default: all usable ones]
+    #[arg(long, env = "KVFERRY_RDMA_DEVICES", value_name = "NAME,...", value_delimiter = ',', value_parser = values::device)]
+    pub rdma_devices: Option<Vec<String>>,
+
+    /// Size of a ring's slots for pools in host memory, such as 256KiB [default: chosen by the agent]
+    #[arg(long, env = "KVFERRY_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
+    pub slot_size: Option<usize>,
+
+    /// Size of a ring's slots for pools in GPU memory, such as 64MiB [default: chosen by the agent]
+    #[arg(long, env = "KVFERRY_DEVICE_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
+    pub device_slot_size: Option<usize>,
+
+    /// Where the ring of a pool in GPU memory lives [default: auto]
+    #[arg(long, env = "KVFERRY_DEVICE_RING", ignore_case = true)]
+    pub device_ring: Option<DeviceRingChoice>,
+
+    /// Page size of rings in host memory
+    #[arg(long, env = "KVFERRY_RING_PAGES", value_name = "PAGES")]
+    pub ring_pages: Option<PageSize>,
+
+    /// TCP address for Prometheus metrics and health checks [default: off]
+    #[arg(long, env = "KVFERRY_METRICS", value_name = "IP:PORT", value_parser = values::socket_addr)]
+    pub metrics: Option<SocketAddr>,
+
+    /// How long open transfers may go on after SIGTERM [default: 30s]
+    #[arg(long, env = "KVFERRY_DRAIN_TIMEOUT", value_name = "DURATION", value_parser = values::timeout)]
+    pub drain_timeout: Option<Duration>,
+
+    /// Form of the log [default: text]
+    #[arg(long, env = "KVFERRY_LOG_FORMAT", ignore_case = true)]
+    pub log_format: Option<LogFormat>,
+}
+
+/// The settings that an agent runs with.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The Unix socket for local workers.
+    pub socket: PathBuf,
+    /// The address that QUIC binds. Its port may be 0.
+    pub listen: SocketAddr,
+    /// What tickets carry in place of the bound address. Always set when `listen` is a wildcard.
+    pub advertise: Option<Advertise>,
+    /// The folder of PEM files.
+    pub identity: PathBuf,
+    /// How bytes move between agents.
+    pub transport: TransportChoice,
+    /// Whether bytes pass through rings.
+    pub path: PathChoice,
+    /// The networks that may be dialled. Empty means the default policy.
+    pub allow_peers: Vec<IpNet>,
+    /// The RDMA devices to use. Empty means all usable ones.
+    pub rdma_devices: Vec<String>,
+    /// Bytes in a slot for pools in host memory. `None` lets the agent choose.
+    pub slot_size: Option<usize>,
+    /// Bytes in a slot for pools in GPU memory. `None` lets the agent choose.
+    pub device_slot_size: Option<usize>,
+    /// Where the ring of a pool in GPU memory lives.
+    pub device_ring: DeviceRingChoice,
+    /// The page size of rings in host memory.
+    pub ring_pages: PageSize,
+    /// Where metrics are served, if at all.
+    pub metrics: Option<SocketAddr>,
+    /// How long open transfers may go on after SIGTERM.
+    pub drain_timeout: Duration,
+    /// The form of the log.
+    pub log_format: LogFormat,
+}
+
+impl Config {
+    /// Fills what `args` leaves open from its file, and then from the defaults. clap has already applied the variables.
+    pub fn resolve(args: AgentArgs) -> Result<Self> {
+        let file = args.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let config = Self {
+            socket: args.socket.or(file.socket).unwrap_or_else(pending::default_socket_path),
+            listen: args.listen.or(file.listen).unwrap_or(DEFAULT_LISTEN),
+            advertise: args.advertise.or(file.advertise),
+            identity: args.identity.or(file.identity).context(
+                "the agent needs an identity: run `kvferry certs DIR` once for the cluster, then pass --identity DIR",
+            )?,
+            transport: args.transport.or(file.transport).unwrap_or_default(),
+            path: args.path.or(file.path).unwrap_or_default(),
+            allow_peers: args.allow_peers.or(file.allow_peers).unwrap_or_default(),
+            rdma_devices: args.rdma_devices.or(file.rdma_devices).unwrap_or_default(),
+            slot_size: args.slot_size.or(file.slot_size),
+            device_slot_size: args.device_slot_size.or(file.device_slot_size),
+            device_ring: args.device_ring.or(file.device_ring).unwrap_or_default(),
+            ring_pages: args.ring_pages.or(file.ring_pages).unwrap_or_default(),
+            metrics: args.metrics.or(file.metrics),
+            drain_timeout: args.drain_timeout.or(file.drain_timeout).unwrap_or(DEFAULT_DRAIN_TIMEOUT),
+            log_format: args.log_format.or(file.log_format).unwrap_or_default(),
+        };
+        ensure!(
+            config.advertise.is_some() || !config.listen.ip().to_canonical().is_unspecified(),
+            "--listen {} is a wildcard, which tickets cannot carry; add --advertise IP with the address at which \
+             other agents reach this node, or listen on that address",
+            config.listen
+        );
+        Ok(config)
+    }
+
+    /// The address for tickets, given the one that QUIC was bound to.
+    pub fn advertised(&self, bound: SocketAddr) -> SocketAddr {
+        self.advertise.map_or(bound, |Advertise { ip, port }| {
+            SocketAddr::new(ip, port.unwrap_or(bound.port()))
+        })
+    }
+}

@@ -1,0 +1,18 @@
+//! What the library does not export yet.
+
+use std::path::PathBuf;
+
+/// The page size of host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum PageSize {
+    /// Chosen by the agent
+    #[default]
+    Auto,
+}
+
+pub(super) fn default_socket_path() -> PathBuf {
+    match std::env::var_os("XDG_RUNTIME_DIR") {
+        Some(dir) => PathBuf::from(dir).join("kvferry.sock"),
+        None => format!("/tmp/kvferry-{}/agent.sock", nix::unistd::geteuid()).into(),
+    }
+}

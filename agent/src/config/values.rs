@@ -1,0 +1,155 @@
+//! The kinds of value that settings take, and how people write them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytesize::{ByteSize, GIB, KIB};
+use clap::ValueEnum;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::never_a_peer;
+
+/// Slots start on page boundaries.
+const SLOT_UNIT: u64 = 4 * KIB;
+const MIN_SLOT: u64 = 64 * KIB;
+const MAX_SLOT: u64 = GIB;
+/// Far beyond any lease, and safe to add to an `Instant`.
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// How bytes move between agents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TransportChoice {
+    /// rdma if there is a device, else quic
+    #[default]
+    Auto,
+    /// NIXL over RDMA verbs; refuses to start without a device
+    Rdma,
+    /// NIXL over TCP; unauthenticated, so for trusted networks only
+    Tcp,
+    /// The authenticated, encrypted connection between agents; needs no NIXL
+    Quic,
+}
+
+/// Whether bytes pass through rings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PathChoice {
+    /// direct where the pools and the transport suit it, else staged
+    #[default]
+    Auto,
+    /// Gather into a ring, send, and scatter
+    Staged,
+    /// Read straight into the blocks, over RDMA, between pools that opted in
+    Direct,
+}
+
+/// Where the ring of a pool in GPU memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceRingChoice {
+    /// Chosen by the agent
+    #[default]
+    Auto,
+    /// GPU memory, shared with the worker by CUDA IPC
+    Device,
+    /// Pinned host memory
+    Host,
+}
+
+/// The form of the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    /// Lines for people
+    #[default]
+    Text,
+    /// One JSON object a line
+    Json,
+}
+
+macro_rules! display_as_typed {
+    ($($choice:ty),*) => {$(
+        impl fmt::Display for $choice {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+            }
+        }
+    )*};
+}
+display_as_typed!(TransportChoice, PathChoice, DeviceRingChoice, LogFormat);
+
+/// The address at which other agents reach this one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Advertise {
+    /// A unicast address.
+    pub ip: IpAddr,
+    /// `None` means the port that the agent is bound to.
+    pub port: Option<u16>,
+}
+
+impl FromStr for Advertise {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let (ip, port) = match (text.parse::<SocketAddr>(), bare.parse()) {
+            (Ok(addr), _) => (addr.ip(), Some(addr.port())),
+            (_, Ok(ip)) => (ip, None),
+            _ => return Err("expected IP or IP:PORT, such as 10.0.0.5 or [fd00::5]:7470; host names are not looked up".into()),
+        };
+        if let Some(kind) = never_a_peer(ip) {
+            return Err(format!("other agents cannot dial {kind}; give this node's own address"));
+        }
+        if port == Some(0) {
+            return Err("other agents cannot dial port 0; leave the port out to use the one that the agent binds".into());
+        }
+        Ok(Self { ip, port })
+    }
+}
+
+pub(super) fn socket_addr(text: &str) -> Result<SocketAddr, &'static str> {
+    text.trim()
+        .parse()
+        .map_err(|_| "expected IP:PORT, such as 10.0.0.5:7470 or [fd00::5]:7470; host names are not looked up")
+}
+
+pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {
+    let text = text.trim();
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(
+        |_| "expected a network or an IP address, such as 10.0.0.0/16, fd00::/64 or 10.0.0.5",
+    )
+}
+
+/// The name ends up in UCX's settings, where other punctuation has meanings of its own.
+pub(super) fn device(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.:".contains(c)) {
+        return Err("expected a device's name as `rdma link` shows it, such as mlx5_0");
+    }
+    Ok(name.to_owned())
+}
+
+pub(super) fn slot_size(text: &str) -> Result<usize, String> {
+    let ByteSize(bytes) =
+        text.trim().parse().map_err(|_| "expected a size, such as 256KiB or 64MiB")?;
+    if !(MIN_SLOT..=MAX_SLOT).contains(&bytes) || !bytes.is_multiple_of(SLOT_UNIT) {
+        return Err(format!(
+            "that is {bytes} bytes, and a slot must be a multiple of 4 KiB from 64 KiB to 1 GiB \
+             (KiB and MiB count in 1024s; K, KB, M and MB in 1000s)"
+        ));
+    }
+    usize::try_from(bytes).map_err(|error| error.to_string())
+}
+
+pub(super) fn timeout(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text.trim()) {
+        Ok(duration) if duration <= MAX_TIMEOUT => Ok(duration),
+        Ok(_) => Err("the limit is 24 hours (m is minutes, and M is months)".into()),
+        Err(error) => Err(format!("expected a duration, such as 30s, 500ms or 2m 30s: {error}")),
+    }
+}

@@ -1,0 +1,114 @@
+//! Who this agent is, and whom it trusts: a folder of PEM files, turned into mutual TLS for QUIC.
+//!
+//! A peer is any holder of a valid certificate from the cluster's authority. Host names play no part,
+//! because agents are dialled by the IP address in a ticket.
+
+mod check;
+mod files;
+mod issue;
+mod tls;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+
+use self::check::Credentials;
+use self::files::Files;
+pub use self::issue::{Request, create, create_with, issue};
+
+/// A name to give quinn's `connect`, which insists on one. It is neither sent nor checked.
+pub const SERVER_NAME: &str = "kvferry";
+
+/// A node's certificate and key, and the authorities whose certificates it accepts.
+pub struct Identity {
+    dir: PathBuf,
+    files: Files,
+    credentials: Credentials,
+    /// What `reload` last complained of: the folder's contents, or why it could not be read.
+    reported: Option<Result<Files, String>>,
+}
+
+impl Identity {
+    /// Reads `ca.crt`, `tls.crt` and `tls.key` from `dir`, and checks them as a peer would.
+    pub fn load(dir: &Path) -> Result<Self> {
+        let load = || {
+            let files = Files::read(dir)?;
+            let credentials = Credentials::new(&files, SystemTime::now())?;
+            files::warn_if_exposed(dir);
+            anyhow::Ok(Self { dir: dir.to_owned(), files, credentials, reported: None })
+        };
+        load().with_context(|| format!("cannot use the identity in {}", dir.display()))
+    }
+
+    /// The settings for accepting peers.
+    pub fn server_config(&self) -> Arc<QuicServerConfig> {
+        self.credentials.server.clone()
+    }
+
+    /// The settings for dialling peers.
+    pub fn client_config(&self) -> Arc<QuicClientConfig> {
+        self.credentials.client.clone()
+    }
+
+    /// When the certificate expires, or its chain or authority if that is sooner.
+    pub fn not_after(&self) -> SystemTime {
+        self.credentials.not_after
+    }
+
+    /// The certificate's subject, such as `CN=node-1`, with control characters escaped.
+    pub fn subject(&self) -> String {
+        self.credentials.subject.clone()
+    }
+
+    /// Takes up renewed files, and returns whether it did. Unchanged files cost three small reads.
+    ///
+    /// After `true`, hand the new configurations to the endpoint; open connections are not affected. A
+    /// broken renewal leaves this identity as it was, and is an error the first time that it is seen.
+    pub fn reload(&mut self) -> Result<bool> {
+        self.reload_at(SystemTime::now())
+    }
+
+    fn reload_at(&mut self, now: SystemTime) -> Result<bool> {
+        let (seen, error) = match Files::read(&self.dir) {
+            Ok(files) if files == self.files => {
+                self.reported = None;
+                return Ok(false);
+            }
+            // Files that were refused are tried again: one from an issuer whose clock is ahead becomes valid.
+            Ok(files) => match Credentials::new(&files, now) {
+                Ok(credentials) => {
+                    files::warn_if_exposed(&self.dir);
+                    (self.files, self.credentials, self.reported) = (files, credentials, None);
+                    return Ok(true);
+                }
+                // A renewal that landed between two of the reads gave a mixture that was never on disk.
+                Err(_) if Files::read(&self.dir).is_ok_and(|again| again != files) => {
+                    return Ok(false);
+                }
+                Err(error) => (Ok(files), error),
+            },
+            Err(error) => (Err(format!("{error:#}")), error),
+        };
+        if self.reported.as_ref() == Some(&seen) {
+            return Ok(false);
+        }
+        self.reported = Some(seen);
+        Err(error.context(format!(
+            "cannot use the changed identity in {}; the old one stays in use",
+            self.dir.display()
+        )))
+    }
+}
+
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Identity")
+            .field("dir", &self.dir)
+            .field("subject", &self.credentials.subject)
+            .finish_non_exhaustive()
+    }
+}
