@@ -1,0 +1,97 @@
+# shellcheck shell=bash
+# Set-up that the scripts share. Source it, then call the need_* functions: each returns at once
+# when its work is already done. Downloads go under $CACHE, and progress to stderr.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+CACHE=$ROOT/.cache
+mkdir -p "$CACHE"
+
+# The release whose C API the nixl-sys crate in Cargo.toml was made for.
+NIXL_VERSION=1.5.2
+
+as_root() {
+  if ((EUID == 0)); then
+    "$@"
+  elif command -v sudo >/dev/null; then
+    sudo "$@"
+  else
+    echo "There is no sudo here. Run this as root, then try again: $*" >&2
+    return 1
+  fi
+}
+
+# need_packages PKG...: installs those of the Debian packages that are missing.
+need_packages() {
+  local package missing=()
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu, so make sure yourself that these are installed: $*" >&2
+    return 0
+  fi
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}" >&2
+  as_root apt-get -qq update >&2 || return
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+    install -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# cargo_at_least VERSION
+cargo_at_least() {
+  local found
+  found=$(cargo --version 2>/dev/null) || return
+  printf '%s\n' "$1" "$(cut -d' ' -f2 <<<"$found")" | sort -C -V
+}
+
+# Puts a cargo on PATH that is as new as Cargo.toml asks. The user's own toolchains stay as they are.
+need_rust() {
+  local version
+  version=$(sed -n 's/^rust-version = "\(.*\)"$/\1/p' "$ROOT/Cargo.toml")
+  cargo_at_least "$version" && return
+  PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+  cargo_at_least "$version" && return
+
+  export RUSTUP_HOME=$CACHE/rustup RUSTUP_TOOLCHAIN=stable
+  PATH=$CACHE/cargo/bin:$PATH
+  [[ -d $RUSTUP_HOME/toolchains ]] && cargo_at_least "$version" && return
+  echo "Installing Rust in $CACHE" >&2
+  need_packages curl ca-certificates || return
+  curl --proto '=https' -sSfL -o "$CACHE/rustup-init.sh" https://sh.rustup.rs || return
+  CARGO_HOME=$CACHE/cargo RUSTUP_INIT_SKIP_PATH_CHECK=yes sh "$CACHE/rustup-init.sh" \
+    -y -q --no-modify-path --profile minimal -c clippy -c rustfmt >&2 || return
+  hash -r
+  cargo_at_least "$version"
+}
+
+need_build_tools() {
+  need_packages g++ pkg-config libclang-dev libhwloc-dev && need_rust
+}
+
+# Makes a virtual environment at $CACHE/venv.
+need_python() {
+  [[ -x $CACHE/venv/bin/pip && -x $CACHE/venv/bin/python ]] && return
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv ca-certificates || return
+  python3 -m venv --clear "$CACHE/venv"
+}
+
+# Unpacks NVIDIA's NIXL wheel at $CACHE/nixl, where the binaries built in this repository find it.
+need_nixl() {
+  local unpacked=$CACHE/nixl/nixl_cu12-$NIXL_VERSION.dist-info
+  [[ -d $unpacked ]] && return
+  need_python || return
+  (
+    flock 9
+    [[ -d $unpacked ]] && exit
+    echo "Downloading NIXL $NIXL_VERSION" >&2
+    work=$(mktemp -d "$CACHE/nixl.XXXXXX") || exit
+    trap 'rm -rf "$work"' EXIT
+    # Only the C libraries are used, so any Python's wheel will do: name one that exists.
+    "$CACHE/venv/bin/pip" download -q --disable-pip-version-check --no-deps --only-binary :all: \
+      --python-version 3.12 -d "$work" "nixl-cu12==$NIXL_VERSION" >&2 &&
+      "$CACHE/venv/bin/python" -m zipfile -e "$work"/*.whl "$work/nixl" &&
+      rm -rf "$work"/nixl/nixl_ep* "$CACHE/nixl" &&
+      mv "$work/nixl" "$CACHE/nixl"
+  ) 9>"$CACHE/nixl.lock"
+}

@@ -1,0 +1,100 @@
+//! An owned range of the address space.
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::os::fd::BorrowedFd;
+use std::process;
+use std::ptr::NonNull;
+
+use nix::errno::Errno;
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+const SCRATCH: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
+
+/// Readable, writable memory that `fork` children do not inherit. Unmapped on drop.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    start: NonNull<c_void>,
+    len: NonZeroUsize,
+    pid: u32,
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread.
+unsafe impl Send for Mapping {}
+// SAFETY: the fields never change, and the memory is only ever reached through raw pointers.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps `file`, or else private zeroed memory with the extra `flags`. `len` is whole pages.
+    pub fn new(len: usize, file: Option<BorrowedFd>, flags: MapFlags) -> nix::Result<Self> {
+        let len = NonZeroUsize::new(len).ok_or(Errno::EINVAL)?;
+        // SAFETY: the kernel chooses the address, so no existing memory is replaced.
+        let start = unsafe {
+            match file {
+                Some(file) => mman::mmap(None, len, READ_WRITE, MapFlags::MAP_SHARED, file, 0),
+                None => mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | flags),
+            }
+        }?;
+        let mapping = Self { start, len, pid: process::id() };
+        // Copy-on-write after a fork would move the parent's pages away from under a network card.
+        mapping.advise(MmapAdvise::MADV_DONTFORK)?;
+        Ok(mapping)
+    }
+
+    pub fn ptr(&self) -> *mut u8 {
+        self.start.as_ptr().cast()
+    }
+
+    pub fn len(&self) -> usize {
+        self.len.get()
+    }
+
+    /// False in a `fork` child, where the range is unmapped or has been reused.
+    pub fn is_mapped(&self) -> bool {
+        self.pid == process::id()
+    }
+
+    pub fn ask_for_huge_pages(&self) -> nix::Result<()> {
+        self.advise(MmapAdvise::MADV_HUGEPAGE)
+    }
+
+    /// Backs every page now. Fails with `EINVAL` before Linux 5.14.
+    pub fn populate(&self) -> nix::Result<()> {
+        self.advise(MmapAdvise::MADV_POPULATE_WRITE)
+    }
+
+    pub fn lock(&self) -> nix::Result<()> {
+        // SAFETY: locking changes no contents.
+        unsafe { mman::mlock(self.start, self.len()) }
+    }
+
+    /// Swaps the pages for scratch ones in one step, and never gives the addresses back.
+    ///
+    /// Scratch ranges are all alike, so the kernel merges neighbours into one mapping.
+    pub fn retire(self) {
+        if self.is_mapped() {
+            let (addr, flags) = (Some(self.start.addr()), SCRATCH | MapFlags::MAP_FIXED);
+            // SAFETY: the range is ours alone, and nothing in Rust refers into it.
+            let covered = unsafe { mman::mmap_anonymous(addr, self.len, READ_WRITE, flags) };
+            if let Err(error) = covered {
+                tracing::warn!(%error, len = self.len(), "retired memory could not be released");
+            }
+        }
+        std::mem::forget(self);
+    }
+
+    fn advise(&self, advice: MmapAdvise) -> nix::Result<()> {
+        // SAFETY: the range is ours, and none of the advice given in this file changes contents.
+        unsafe { mman::madvise(self.start, self.len(), advice) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is still ours, and this is its last use.
+        if self.is_mapped() && unsafe { mman::munmap(self.start, self.len()) }.is_err() {
+            tracing::warn!(len = self.len(), "host memory could not be unmapped");
+        }
+    }
+}
