@@ -7,6 +7,7 @@ mod error;
 mod geometry;
 pub mod storage;
 
+pub use copy::{ChunkedPrefillPageMetadata, Stream};
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,

@@ -15,6 +15,13 @@ pub(crate) struct View {
     pub strides: [usize; 4],
 }
 
+impl View {
+    /// Whether the elements of one token of one head are next to each other.
+    pub(super) fn rows_are_dense(&self) -> bool {
+        self.shape[3] == 1 || self.strides[3] == self.element
+    }
+}
+
 /// Some heads and some consecutive tokens of one plane of one sequence, and their place in a slot.
 ///
 /// In the slot a tile is dense, in the order `[head][token][dim]`, whatever the pool's layout.
@@ -39,6 +46,11 @@ impl Tile {
     /// The tile's size in the slot.
     pub fn bytes(&self) -> usize {
         self.heads.len() * self.tokens.len() * self.view.shape[3] * self.view.element
+    }
+
+    /// The entries of its block table that the tile touches.
+    pub(super) fn blocks(&self) -> Range<usize> {
+        self.tokens.start / self.view.shape[2]..self.tokens.end.div_ceil(self.view.shape[2])
     }
 }
 

@@ -1,0 +1,3 @@
+pub(super) mod case;
+mod cpu;
+mod gpu;
