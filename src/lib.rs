@@ -1,17 +1,60 @@
 //! Moves a request's KV cache from the workers that prefilled it to the workers that decode it.
+//!
+//! Each worker connects a [`Client`] to the `kvferry agent` on its node and registers its cache as a
+//! [`Pool`]. Prefill makes an [`Offer`] and hands its ticket to any router; decode passes the tickets
+//! to [`Pool::pull`]. The two pools may differ in sharding, block size, layout and kind of memory.
+//!
+//! ```no_run
+//! use std::sync::Arc;
+//!
+//! use kvferry::{Client, DType, HostStorage, OfferOptions, PoolOptions, PullOptions, Region};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! // One layer, whose K and V are each 64 blocks of 8 heads, 16 tokens and 128 elements.
+//! let (shape, bytes) = ([64, 8, 16, 128], 64 * 8 * 16 * 128 * 2);
+//! let memory = Region::new(Arc::new(HostStorage::new(2 * bytes)?));
+//! let layer = [memory.plane(0, DType::BF16, shape)?, memory.plane(bytes, DType::BF16, shape)?];
+//! let client = Client::connect_blocking(kvferry::default_socket_path())?;
+//! let pool = client.register_blocking([layer], PoolOptions::default())?;
+//!
+//! // In the prefill worker:
+//! let offer = pool.offer([7, 3], 20, OfferOptions::default().fingerprint("model and tokens"))?;
+//! let ticket = offer.ticket();
+//!
+//! // In the decode worker:
+//! let pull = pool.pull([ticket], [0, 1], PullOptions::default().fingerprint("model and tokens"))?;
+//! println!("{} bytes", pull.wait_blocking(None)?.bytes);
+//! # Ok(())
+//! # }
+//! ```
+#![warn(missing_docs)]
 
+mod client;
 mod copy;
 #[doc(hidden)]
 pub mod cuda;
+#[doc(hidden)]
+pub mod engine;
 mod error;
 mod geometry;
+#[doc(hidden)]
+pub mod limits;
 pub mod storage;
+#[doc(hidden)]
+pub mod wire;
 
+pub use client::{
+    Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions, default_socket_path,
+};
 pub use copy::{ChunkedPrefillPageMetadata, Stream};
+pub use engine::{OfferEnd, Path, PullStats};
 pub use error::{Error, ErrorKind, Remedy, Result};
+pub use geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,
     NixlDescriptor, PageSize, PinnedStorage, StorageError, StorageKind,
 };
 #[cfg(feature = "nixl")]
 pub use storage::{NixlRegistered, nixl_sys, register_with_nixl};
+pub use wire::local::Transport;
+pub use wire::ticket::{Key, PoolAddress, ticket};

@@ -1,0 +1,152 @@
+//! The handles that a worker holds, and the threads that drive the [`Engine`](crate::engine) for them.
+
+mod copier;
+mod fences;
+mod fork;
+mod offer;
+mod options;
+mod pool;
+mod pull;
+mod reactor;
+mod registry;
+mod segment;
+mod shared;
+mod watch;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use offer::Offer;
+pub use options::{Advance, OfferOptions, PullOptions};
+pub use pool::Pool;
+pub use pull::Pull;
+use registry::Registration;
+use shared::{Outcome, Shared};
+
+use crate::error::Result;
+use crate::geometry::{Layout, Plane, PoolOptions};
+use crate::wire::PoolId;
+use crate::wire::leg::News;
+use crate::wire::ticket::{Ticket, random};
+
+/// The socket that an agent serves unless told otherwise: `$KVFERRY_SOCKET`, else
+/// `$XDG_RUNTIME_DIR/kvferry.sock`, else `/tmp/kvferry-UID/agent.sock`.
+pub fn default_socket_path() -> PathBuf {
+    let variable =
+        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    variable("KVFERRY_SOCKET")
+        .or_else(|| variable("XDG_RUNTIME_DIR").map(|dir| dir.join("kvferry.sock")))
+        .unwrap_or_else(|| format!("/tmp/kvferry-{}/agent.sock", nix::unistd::geteuid()).into())
+}
+
+/// A worker's connection to its agent. Clones share it.
+///
+/// If the agent dies or freezes, every offer and pull ends. The client then reconnects and registers
+/// its pools again by itself, and until it has, calls fail with
+/// [`AgentUnavailable`](crate::ErrorKind::AgentUnavailable).
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Owner>);
+
+/// Closes the client when its last handle goes. The threads hold [`Shared`] alone.
+#[derive(Debug)]
+struct Owner(Arc<Shared>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Client {
+    /// Connects to the agent on `socket`. Cancel safe.
+    pub async fn connect(socket: impl AsRef<Path>) -> Result<Self> {
+        let client = Self(Arc::new(Owner(Shared::start(socket.as_ref())?)));
+        client.shared().connected.wait(None, |outcome| outcome.clone()).await??;
+        Ok(client)
+    }
+
+    /// The blocking twin of [`connect`](Self::connect).
+    pub fn connect_blocking(socket: impl AsRef<Path>) -> Result<Self> {
+        let client = Self(Arc::new(Owner(Shared::start(socket.as_ref())?)));
+        client.shared().connected.wait_blocking(None, |outcome| outcome.clone())??;
+        Ok(client)
+    }
+
+    /// Registers a KV cache: for each layer its planes, such as K and V or MLA's one latent. The cost
+    /// does not grow with the number of blocks. Cancel safe.
+    pub async fn register<L: IntoIterator<Item = Plane>>(
+        &self,
+        layers: impl IntoIterator<Item = L>,
+        options: PoolOptions,
+    ) -> Result<Pool> {
+        let (pool, outcome) = self.begin_registration(layers, &options)?;
+        outcome.wait(None, |outcome| outcome.clone()).await??;
+        Ok(pool)
+    }
+
+    /// The blocking twin of [`register`](Self::register).
+    pub fn register_blocking<L: IntoIterator<Item = Plane>>(
+        &self,
+        layers: impl IntoIterator<Item = L>,
+        options: PoolOptions,
+    ) -> Result<Pool> {
+        let (pool, outcome) = self.begin_registration(layers, &options)?;
+        outcome.wait_blocking(None, |outcome| outcome.clone())??;
+        Ok(pool)
+    }
+
+    fn begin_registration<L: IntoIterator<Item = Plane>>(
+        &self,
+        layers: impl IntoIterator<Item = L>,
+        options: &PoolOptions,
+    ) -> Result<(Pool, Arc<Outcome>)> {
+        self.shared().check_process()?;
+        let layers = layers.into_iter().map(|planes| planes.into_iter().collect()).collect();
+        let layout = Arc::new(Layout::new(layers, options)?);
+        let id = PoolId(u64::from_le_bytes(random()));
+        let registration = Registration::new(layout.clone(), options.direct)?;
+        let outcome = registration.outcome.clone();
+        if layout.device.is_some() {
+            copier::spawn(&self.0.0, copier::DEVICE_THREADS)?;
+        }
+        self.shared().with(|state| state.register(id, registration))??;
+        let handle = pool::Handle {
+            client: self.clone(),
+            id,
+            shard: layout.shard.clone(),
+            device: layout.device,
+        };
+        Ok((Pool(Arc::new(handle)), outcome))
+    }
+
+    /// Tells prefill that no decode rank will pull these tickets, which frees their blocks. It needs no
+    /// pool, returns at once, and is delivered in the background.
+    pub fn decline<T: AsRef<str>>(&self, tickets: impl IntoIterator<Item = T>) -> Result<()> {
+        self.notify(&Ticket::parse_all(tickets)?, &News::Decline)
+    }
+
+    /// Makes the leases of these tickets last at least `lease` longer, up to their `max_lease`. It needs
+    /// no pool, returns at once, and is delivered in the background.
+    pub fn renew<T: AsRef<str>>(
+        &self,
+        tickets: impl IntoIterator<Item = T>,
+        lease: Duration,
+    ) -> Result<()> {
+        self.notify(&Ticket::parse_all(tickets)?, &News::Renew(lease))
+    }
+
+    fn notify(&self, tickets: &[Ticket], news: &News) -> Result<()> {
+        self.shared().with(|state| state.engine.notify(tickets, news))?
+    }
+
+    /// Ends every offer and pull, and disconnects. No block is touched after this returns. Dropping the
+    /// last handle of any kind does the same.
+    pub fn close(&self) {
+        self.shared().close();
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+}

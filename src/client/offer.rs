@@ -1,0 +1,103 @@
+//! The handle of an offer.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::fences::Gated;
+use super::watch::Watch;
+use super::{Advance, Pool};
+use crate::engine::{OfferEnd, OfferId};
+use crate::error::Result;
+
+pub(super) type Ending = Watch<Option<OfferEnd>>;
+
+/// Blocks that decode may pull. They must not change until the offer has ended.
+///
+/// Dropping the handle revokes the offer.
+#[must_use = "dropping an offer revokes it"]
+pub struct Offer {
+    pub(super) pool: Pool,
+    pub(super) id: OfferId,
+    pub(super) ticket: String,
+    pub(super) ending: Arc<Ending>,
+}
+
+impl Offer {
+    /// What decode passes to [`Pool::pull`]. It holds the offer's secret key.
+    pub fn ticket(&self) -> &str {
+        &self.ticket
+    }
+
+    /// Lets more of an offer made with [`ready(false)`](crate::OfferOptions::ready) be read, and
+    /// restarts its lease. A step that is refused changes nothing, and after the end this does nothing.
+    pub fn advance(&self, step: Advance) -> Result<()> {
+        let fence = self.pool.fence(step.stream)?;
+        self.pool.shared().with(|state| {
+            let Advance { tokens, layers, blocks, .. } = &step;
+            let mark =
+                state.engine.advance(Instant::now(), self.id, *tokens, *layers, blocks.as_ref())?;
+            if let Some(mark) = mark {
+                state.after(fence, Gated::Ready(self.id, mark));
+            }
+            Ok(())
+        })?
+    }
+
+    /// Makes the lease end `lease` from now, or at `max_lease` if that is sooner. An offer that has
+    /// ended cannot be renewed, and the error says why it ended.
+    pub fn renew(&self, lease: Duration) -> Result<()> {
+        match self
+            .pool
+            .shared()
+            .with(|state| state.engine.renew(Instant::now(), self.id, lease))??
+        {
+            true => Ok(()),
+            false => Err(self.wait_blocking(None)?.refusal()),
+        }
+    }
+
+    /// Ends the offer, unless it has ended. The blocks may be reused when this returns, which takes
+    /// at most the copies of single slots that are already running, whatever the agent does.
+    pub fn revoke(&self) {
+        if self.ended().is_none() {
+            let revoked =
+                self.pool.shared().with(|state| state.engine.end_offer(self.id, OfferEnd::Revoked));
+            // This fails only in a forked child, where no copy runs.
+            let _ = revoked.and_then(|()| self.wait_blocking(None));
+        }
+    }
+
+    /// Why the offer ended, if it has.
+    pub fn ended(&self) -> Option<OfferEnd> {
+        self.pool
+            .shared()
+            .check_process()
+            .map_or(Some(OfferEnd::Revoked), |()| self.ending.peek(|end| *end))
+    }
+
+    /// Waits until the blocks may be reused, and says why. Cancel safe. A wait that times out frees
+    /// nothing.
+    pub async fn wait(&self, timeout: Option<Duration>) -> Result<OfferEnd> {
+        self.pool.shared().check_process()?;
+        self.ending.wait(timeout, |end| *end).await
+    }
+
+    /// The blocking twin of [`wait`](Self::wait).
+    pub fn wait_blocking(&self, timeout: Option<Duration>) -> Result<OfferEnd> {
+        self.pool.shared().check_process()?;
+        self.ending.wait_blocking(timeout, |end| *end)
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.revoke();
+    }
+}
+
+/// Leaves the ticket out.
+impl std::fmt::Debug for Offer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Offer").field("id", &self.id.0).field("ended", &self.ended()).finish()
+    }
+}

@@ -1,0 +1,135 @@
+//! The handle of a registered pool.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::fences::Gated;
+use super::options::DEFAULT_MAX_LEASE;
+use super::shared::Shared;
+use super::{Client, Offer, OfferOptions, Pull, PullOptions};
+use crate::copy::Fence;
+use crate::engine::{Mark, NewOffer, NewPull};
+use crate::error::Result;
+use crate::geometry::Shard;
+use crate::wire::PoolId;
+use crate::wire::ticket::Ticket;
+use crate::{Blocks, Key, PoolAddress, Stream};
+
+/// A worker's KV cache, registered with its agent. Clones share it.
+///
+/// It stays registered, and its memory allocated, until it is closed or the last clone, offer and
+/// pull is dropped.
+#[derive(Clone, Debug)]
+pub struct Pool(pub(super) Arc<Handle>);
+
+#[derive(Debug)]
+pub(super) struct Handle {
+    pub client: Client,
+    pub id: PoolId,
+    pub shard: Shard,
+    pub device: Option<u32>,
+}
+
+impl Pool {
+    /// Where decode finds this pool. It outlasts a restart of the agent on the same address.
+    pub fn address(&self) -> Result<PoolAddress> {
+        let agent =
+            self.shared().with(|state| state.engine.agent().map(|agent| agent.address))??;
+        Ok(PoolAddress { agent, pool: self.0.id, shard: self.0.shard.clone() })
+    }
+
+    /// Offers a sequence of `tokens` that lies in `blocks`, and returns at once.
+    pub fn offer(
+        &self,
+        blocks: impl Into<Blocks>,
+        tokens: usize,
+        options: OfferOptions,
+    ) -> Result<Offer> {
+        let OfferOptions { fingerprint, lease, max_lease, ready, key, stream } = options;
+        let key = key.unwrap_or_else(Key::random);
+        let max_lease = max_lease.unwrap_or(DEFAULT_MAX_LEASE.max(lease));
+        let new = NewOffer {
+            key,
+            blocks: blocks.into(),
+            tokens,
+            fingerprint,
+            lease,
+            max_lease,
+            complete: ready,
+        };
+        let ticket = crate::ticket(&self.address()?, &key);
+        let fence = if ready { self.fence(stream)? } else { None };
+        let (id, ending) = self.shared().with(|state| {
+            let id = state.engine.offer(Instant::now(), self.0.id, new)?;
+            if ready {
+                state.after(fence, Gated::Ready(id, Mark { tokens, layers: self.layers() }));
+            }
+            Result::<_>::Ok((id, state.offers.entry(id).or_default().clone()))
+        })??;
+        Ok(Offer { pool: self.clone(), id, ticket, ending })
+    }
+
+    /// Pulls a sequence into `blocks`, and returns at once.
+    ///
+    /// Pass the tickets of all prefill ranks, in any order: the pull takes from each the part that
+    /// this pool holds. What can be checked here is refused here, and the rest through
+    /// [`Pull::wait`]. A refused pull writes nothing.
+    pub fn pull<T: AsRef<str>>(
+        &self,
+        tickets: impl IntoIterator<Item = T>,
+        blocks: impl Into<Blocks>,
+        options: PullOptions,
+    ) -> Result<Pull> {
+        let PullOptions { tokens, fingerprint, skip_tokens, timeout, priority, stream } = options;
+        let tickets = Ticket::parse_all(tickets)?;
+        let new = NewPull {
+            tickets,
+            blocks: blocks.into(),
+            tokens,
+            skip_tokens,
+            fingerprint,
+            timeout,
+            priority,
+        };
+        let fence = if tokens == Some(skip_tokens) { None } else { self.fence(stream)? };
+        let (id, progress) = self.shared().with(|state| {
+            let id = state.engine.pull(Instant::now(), self.0.id, new)?;
+            state.after(fence, Gated::Start(id));
+            Result::<_>::Ok((id, state.pulls.entry(id).or_default().clone()))
+        })??;
+        Ok(Pull { pool: self.clone(), id, progress })
+    }
+
+    /// Ends the pool's offers and pulls, unregisters it and lets go of its memory. Each of their
+    /// handles reports when its own blocks are free.
+    pub fn close(&self) {
+        self.0.close();
+    }
+
+    pub(super) fn shared(&self) -> &Shared {
+        self.0.client.shared()
+    }
+
+    pub(super) fn layers(&self) -> usize {
+        self.0.shard.layers.len()
+    }
+
+    /// Marks the GPU work that has to finish before the blocks are touched.
+    pub(super) fn fence(&self, stream: Option<Stream>) -> Result<Option<Fence>> {
+        self.shared().check_process()?;
+        self.0.device.map(|device| Fence::record(device, stream)).transpose()
+    }
+}
+
+impl Handle {
+    fn close(&self) {
+        // The memory's owner may run any code when dropped, so that happens outside the lock.
+        drop(self.client.shared().with(|state| state.unregister(self.id)));
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

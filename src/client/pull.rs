@@ -1,0 +1,108 @@
+//! The handle of a pull.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Pool;
+use super::watch::Watch;
+use crate::engine::{PullId, PullStats};
+use crate::error::{ErrorKind, Result, ensure};
+
+#[derive(Debug, Default)]
+pub(super) struct Progress {
+    pub so_far: Option<PullStats>,
+    pub outcome: Option<Result<PullStats>>,
+    /// Whether anybody cares for single layers. Waking the others for each would slow the pull.
+    pub watched_by_layer: bool,
+}
+
+impl Progress {
+    fn reached(&mut self, layers: usize) -> Option<Result<PullStats>> {
+        self.watched_by_layer = true;
+        self.outcome
+            .clone()
+            .or_else(|| self.so_far.clone().filter(|stats| stats.layers >= layers).map(Ok))
+    }
+}
+
+/// A transfer into a pool's blocks, which must be left alone until it has ended.
+///
+/// Dropping the handle cancels the pull.
+#[derive(Debug)]
+#[must_use = "dropping a pull cancels it"]
+pub struct Pull {
+    pub(super) pool: Pool,
+    pub(super) id: PullId,
+    pub(super) progress: Arc<Watch<Progress>>,
+}
+
+impl Pull {
+    /// Waits for the pull to end. After an error its tokens are undefined, and nothing writes to its
+    /// blocks again, except that [`ErrorKind::WaitTimedOut`] leaves the pull running. Cancel safe.
+    pub async fn wait(&self, timeout: Option<Duration>) -> Result<PullStats> {
+        self.pool.shared().check_process()?;
+        self.progress.wait(timeout, |progress| progress.outcome.clone()).await?
+    }
+
+    /// The blocking twin of [`wait`](Self::wait).
+    pub fn wait_blocking(&self, timeout: Option<Duration>) -> Result<PullStats> {
+        self.pool.shared().check_process()?;
+        self.progress.wait_blocking(timeout, |progress| progress.outcome.clone())?
+    }
+
+    /// Waits until the pool's first `layers` hold all their tokens, checked, or the pull has failed.
+    /// Later layers may still fail. Cancel safe.
+    pub async fn wait_layers(&self, layers: usize, timeout: Option<Duration>) -> Result<PullStats> {
+        self.check_layers(layers)?;
+        self.progress.wait(timeout, |progress| progress.reached(layers)).await?
+    }
+
+    /// The blocking twin of [`wait_layers`](Self::wait_layers).
+    pub fn wait_layers_blocking(
+        &self,
+        layers: usize,
+        timeout: Option<Duration>,
+    ) -> Result<PullStats> {
+        self.check_layers(layers)?;
+        self.progress.wait_blocking(timeout, |progress| progress.reached(layers))?
+    }
+
+    fn check_layers(&self, layers: usize) -> Result<()> {
+        let all = self.pool.layers();
+        ensure!(
+            (1..=all).contains(&layers),
+            InvalidArgument,
+            "cannot wait for {layers} layers of a pool with {all}"
+        );
+        self.pool.shared().check_process()
+    }
+
+    /// How the pull ended, if it has.
+    pub fn ended(&self) -> Option<Result<PullStats>> {
+        match self.pool.shared().check_process() {
+            Ok(()) => self.progress.peek(|progress| progress.outcome.clone()),
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    /// Ends the pull and releases its tickets, unless it has ended. The blocks may be reused when this
+    /// returns, which takes at most the copies of single slots that are already running. On the direct
+    /// path it takes until the card's reads have drained.
+    pub fn cancel(&self) {
+        if self.ended().is_none() {
+            let error = ErrorKind::Cancelled.because("the pull was cancelled");
+            let cancelled = self
+                .pool
+                .shared()
+                .with(|state| state.engine.end_pull(Instant::now(), self.id, error));
+            // The outcome stays for `wait` to report.
+            let _ = cancelled.and_then(|()| self.wait_blocking(None));
+        }
+    }
+}
+
+impl Drop for Pull {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}

@@ -1,0 +1,220 @@
+//! The client's own thread: it connects, reads the agent's messages, keeps time and sends heartbeats.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use parking_lot::MutexGuard;
+
+use super::copier::Copier;
+use super::fork::Socket;
+use super::segment::Segment;
+use super::shared::{Link, Shared, State};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::{HEARTBEAT, SILENCE};
+use crate::wire::Hello;
+use crate::wire::local::{Memory, ToAgent, ToWorker};
+use crate::wire::socket::{Incoming, Outgoing};
+
+/// A failed connect costs microseconds, so a restarted agent can be found this soon.
+const RECONNECT: Duration = Duration::from_millis(100);
+
+/// How long a closing client tries to hand its last releases to an agent that reads slowly.
+const LINGER: Duration = Duration::from_secs(1);
+
+type Guard<'a> = MutexGuard<'a, State>;
+
+pub(super) fn run(shared: &Shared) {
+    let mut state = shared.state.lock();
+    while !state.closed {
+        let error = match Socket::connect(&shared.path) {
+            Ok(socket) => Connection::new(shared, socket, &mut state).serve(&mut state),
+            Err(cause) => ErrorKind::AgentUnavailable.because(format!(
+                "no agent answers on {}: {cause}; start one there with `kvferry agent --socket`",
+                shared.path.display()
+            )),
+        };
+        if !state.closed {
+            state.end_all(error.clone());
+        }
+        state.link = None;
+        state.engine.disconnected(Instant::now());
+        shared.publish(&mut state);
+        let segments = std::mem::take(&mut state.segments);
+        MutexGuard::unlocked(&mut state, || drop(segments));
+
+        if shared.connected.peek(|first| first.is_none()) {
+            return shared.connected.set(Some(Err(error)));
+        }
+        if !state.closed {
+            sleep(shared, &mut state, None, Instant::now() + RECONNECT);
+        }
+    }
+}
+
+/// Sleeps with the lock released, until the socket is ready or somebody has earlier work.
+fn sleep(shared: &Shared, state: &mut Guard<'_>, socket: Option<PollFd<'_>>, until: Instant) {
+    state.asleep_until = Some(until);
+    MutexGuard::unlocked(state, || {
+        let wake = PollFd::new(shared.wake.as_fd(), PollFlags::POLLIN);
+        let (count, mut fds) =
+            (1 + usize::from(socket.is_some()), [wake.clone(), socket.unwrap_or(wake)]);
+        // An interrupted sleep is only a short one.
+        let _ = ppoll(
+            &mut fds[..count],
+            Some(until.saturating_duration_since(Instant::now()).into()),
+            None,
+        );
+        if fds[0].any() == Some(true) {
+            let _ = shared.wake.read();
+        }
+    });
+    state.asleep_until = None;
+}
+
+struct Connection<'a> {
+    shared: &'a Shared,
+    socket: Arc<Socket>,
+    incoming: Incoming,
+    copier: Copier,
+    greeted: bool,
+    heard: Instant,
+    beat: Instant,
+    /// Set once the connection is only kept to see out the last messages and direct reads.
+    leaving: Option<(Error, Instant)>,
+}
+
+impl<'a> Connection<'a> {
+    fn new(shared: &'a Shared, socket: Socket, state: &mut State) -> Self {
+        let (socket, now) = (Arc::new(socket), Instant::now());
+        let mut outgoing = Outgoing::default();
+        outgoing.push(&Hello::default(), None);
+        state.link = Some(Link { socket: socket.clone(), outgoing });
+        let (incoming, copier) = Default::default();
+        Self {
+            shared,
+            socket,
+            incoming,
+            copier,
+            greeted: false,
+            heard: now,
+            beat: now,
+            leaving: None,
+        }
+    }
+
+    /// Returns why the connection ended.
+    fn serve(mut self, state: &mut Guard<'_>) -> Error {
+        loop {
+            // Reading comes before the timers, so that a thawed worker does not blame its agent.
+            let more = match self.incoming.fill(&*self.socket) {
+                Ok(more) => {
+                    self.heard = Instant::now();
+                    more
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => false,
+                Err(cause) => {
+                    return self.leaving.take().map_or_else(|| self.lost(cause), |(error, _)| error);
+                }
+            };
+            let silent = self.heard.elapsed() > SILENCE;
+            if let Err(error) = self.dispatch(state) {
+                self.leave(state, error);
+            }
+            if silent || state.closed {
+                self.leave(state, self.lost(format_args!("it has been silent for {SILENCE:?}")));
+            }
+
+            let now = Instant::now();
+            state.engine.handle_timeout(now);
+            state.poll_fences(now);
+            if let Some(link) = state.link.as_mut().filter(|_| now >= self.beat) {
+                link.outgoing.push(&ToAgent::Heartbeat, None);
+                self.beat = now + HEARTBEAT;
+            }
+            let busy = self.copy(state);
+
+            let backlog = state.link.as_ref().is_some_and(|link| link.outgoing.backlog() > 0);
+            if let Some((error, since)) = &self.leaving
+                && !state.engine.awaits_reads()
+                && !(backlog && state.closed && since.elapsed() < LINGER)
+            {
+                return error.clone();
+            }
+            if !more && !busy {
+                let interest = if backlog {
+                    PollFlags::POLLIN | PollFlags::POLLOUT
+                } else {
+                    PollFlags::POLLIN
+                };
+                let until = state.next_wake().map_or(self.beat, |due| due.min(self.beat));
+                sleep(self.shared, state, Some(PollFd::new(self.socket.as_fd(), interest)), until);
+            }
+        }
+    }
+
+    /// Sets the waiting jobs going, and says whether there may be more for this thread to do.
+    fn copy(&mut self, state: &mut Guard<'_>) -> bool {
+        if state.copy_threads == 0 {
+            return self.copier.run_next(self.shared, state)
+                && (state.engine.has_jobs() || state.closed);
+        }
+        self.shared.publish(state);
+        if state.engine.has_jobs() {
+            self.shared.jobs.notify_all();
+        }
+        false
+    }
+
+    fn leave(&mut self, state: &mut State, error: Error) {
+        if self.leaving.is_none() {
+            if !state.closed {
+                tracing::warn!(%error, "lost the agent");
+                state.end_all(error.clone());
+            }
+            self.leaving = Some((error, Instant::now()));
+        }
+    }
+
+    fn lost(&self, cause: impl std::fmt::Display) -> Error {
+        ErrorKind::AgentUnavailable.because(format!(
+            "the agent on {} is gone: {cause}; the client reconnects once it is back",
+            self.shared.path.display()
+        ))
+    }
+
+    fn dispatch(&mut self, state: &mut Guard<'_>) -> Result<()> {
+        if !self.greeted {
+            let Some(hello) = self.incoming.frames.pop()? else { return Ok(()) };
+            Hello::default().negotiate(&hello)?;
+            self.greeted = true;
+        }
+        while let Some(message) = self.incoming.frames.pop()? {
+            match message {
+                ToWorker::Welcome(welcome) if !state.closed => {
+                    state.engine.connected(welcome);
+                    state.register_again()?;
+                    self.shared.connected.set(Some(Ok(())));
+                }
+                ToWorker::Goodbye(error) => return Err(error),
+                ToWorker::Segment { id, memory, gpu, slots, slot_len } => {
+                    let fd =
+                        if memory == Memory::Host { self.incoming.fds.pop_front() } else { None };
+                    let map =
+                        || Segment::map(&memory, fd, gpu.as_ref(), slots, slot_len).map(Arc::new);
+                    let segment = MutexGuard::unlocked(state, map);
+                    state.segments.insert(id, segment);
+                }
+                ToWorker::Unmap { id } => {
+                    let segment = state.segments.remove(&id);
+                    MutexGuard::unlocked(state, || drop(segment));
+                }
+                ToWorker::Registered { pool, outcome } => state.registered(pool, outcome)?,
+                message => state.engine.handle(Instant::now(), message),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! The agent's slots, mapped into this process.
+
+use std::os::fd::OwnedFd;
+
+use crate::error::{ErrorKind, Result, ensure};
+use crate::wire::local::{Gpu, Memory};
+use crate::{DeviceStorage, HostStorage, MemoryDescriptor, PinnedStorage, cuda};
+
+#[derive(Debug)]
+pub(super) struct Segment {
+    storage: Storage,
+    slots: u32,
+    slot_len: usize,
+}
+
+#[derive(Debug)]
+enum Storage {
+    Host(HostStorage),
+    /// Host memory that kernels reach.
+    Pinned(PinnedStorage),
+    Device(DeviceStorage),
+}
+
+impl Segment {
+    pub fn map(
+        memory: &Memory,
+        fd: Option<OwnedFd>,
+        gpu: Option<&Gpu>,
+        slots: u32,
+        slot_len: usize,
+    ) -> Result<Self> {
+        let nonsense = || ErrorKind::Protocol.because("the agent sent slots that cannot be mapped");
+        let len = slot_len.checked_mul(slots as usize).ok_or_else(nonsense)?;
+        let device = gpu.map(|gpu| cuda::ordinal_of(gpu.uuid).ok_or_else(nonsense)).transpose()?;
+        let storage = match (memory, fd, device) {
+            (Memory::Host, Some(fd), None) => Storage::Host(HostStorage::import(fd, len)?),
+            (Memory::Host, Some(fd), device) => {
+                Storage::Pinned(PinnedStorage::pin(HostStorage::import(fd, len)?, device)?)
+            }
+            (Memory::Device(handle), _, Some(device)) => {
+                Storage::Device(DeviceStorage::import(*handle, len, device)?)
+            }
+            _ => return Err(nonsense()),
+        };
+        Ok(Self { storage, slots, slot_len })
+    }
+
+    /// Where the first `len` bytes of a slot are, for the CPU or for the pool's GPU.
+    pub fn address(&self, index: u32, len: usize, device: Option<u32>) -> Result<usize> {
+        ensure!(
+            index < self.slots && len <= self.slot_len,
+            Protocol,
+            "{len} bytes of slot {index} lie outside the ring"
+        );
+        let base = match (&self.storage, device) {
+            (Storage::Host(storage), None) => Some(storage.addr()),
+            (Storage::Pinned(storage), Some(_)) => storage.device_addr(),
+            (Storage::Device(storage), Some(device)) if storage.device() == device => {
+                Some(storage.addr())
+            }
+            _ => None,
+        };
+        let base = base.ok_or_else(|| {
+            ErrorKind::Protocol.because("the agent gave a slot of another pool's ring")
+        })?;
+        Ok(base + index as usize * self.slot_len)
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.storage, Storage::Device(_))
+    }
+}

@@ -1,0 +1,58 @@
+//! Sizes, limits and intervals. Each limit is well above real use; docs/guarantees.md lists them.
+
+use std::time::Duration;
+
+/// A host slot stays in the second-level cache between its gather and its send.
+pub const HOST_SLOT_BYTES: usize = 512 << 10;
+/// A worker's host send slots. One peer may use half, so that a frozen one starves no other.
+pub const HOST_SEND_SLOTS: usize = 16;
+/// A device slot is large because processes that share a GPU pay a context switch for each.
+pub const DEVICE_SLOT_BYTES: usize = 64 << 20;
+/// A worker's device send slots.
+pub const DEVICE_SEND_SLOTS: usize = 4;
+/// Slots in a receive segment: one each for the gather, the wire and the scatter, and one to spare.
+pub const SEGMENT_SLOTS: usize = 4;
+/// A worker's host receive segments: one for each source pool that it pulls from at once.
+pub const HOST_SEGMENTS: usize = 64;
+/// A worker's device receive segments. Further source pools take turns.
+pub const DEVICE_SEGMENTS: usize = 4;
+/// No slot is smaller, so one token of one head may be this large.
+pub const SMALLEST_SLOT_BYTES: usize = 64 << 10;
+/// Bounds a slot's description, and the work of one kernel launch.
+pub const SPANS_PER_SLOT: usize = 4096;
+
+/// Bytes in a frame of either protocol.
+pub const FRAME_BYTES: usize = 1 << 20;
+/// Bytes that one library sends to another in one message: what is left of a frame with room to wrap it.
+pub const PAYLOAD_BYTES: usize = FRAME_BYTES / 4;
+/// Runs in one direct read, which then fit a frame.
+pub const RUNS_PER_READ: usize = 8192;
+pub const TICKET_BYTES: usize = 512;
+/// Tickets in one call.
+pub const TICKETS: usize = 4096;
+pub const FINGERPRINT_BYTES: usize = 1024;
+pub const OPAQUE_TAG_BYTES: usize = 256;
+pub const TP_SIZE: u32 = 1024;
+/// Layers in a model.
+pub const LAYERS: u32 = 1024;
+/// Planes in a layer.
+pub const PLANES: usize = 8;
+/// Cache groups in a pool.
+pub const GROUPS: usize = 256;
+/// Entries in one block table.
+pub const TABLE_ENTRIES: usize = 1 << 24;
+/// Tokens in a sequence.
+pub const TOKENS: usize = 1 << 30;
+/// Open offers in a client, and likewise open pulls.
+pub const OPEN_TRANSFERS: usize = 16_384;
+/// Ended keys and early releases that a pool remembers.
+pub const REMEMBERED_KEYS: usize = 16_384;
+/// The longest lease or timeout.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// How long a pull waits for its offer, whose ticket a scheduler may have sent ahead.
+pub const OFFER_WAIT: Duration = Duration::from_secs(2);
+/// How often a worker, its agent and that agent's peers show that they are alive.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
+/// Six missed heartbeats: long enough for a loaded machine, and short enough to fail within 5 s.
+pub const SILENCE: Duration = Duration::from_secs(3);
