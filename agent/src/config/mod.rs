@@ -5,15 +5,17 @@
 
 mod file;
 mod pending;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::pending::PageSize;
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use kvferry::storage::PageSize;
 
 pub use self::values::{Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice};
 
@@ -73,7 +75,7 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_DEVICE_RING", ignore_case = true)]
     pub device_ring: Option<DeviceRingChoice>,
 
-    /// Page size of rings in host memory
+    /// Pages behind rings in host memory: none, thp, 2MiB or 1GiB [default: none]
     #[arg(long, env = "KVFERRY_RING_PAGES", value_name = "PAGES")]
     pub ring_pages: Option<PageSize>,
 

@@ -2,14 +2,6 @@
 
 use std::path::PathBuf;
 
-/// The page size of host memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum PageSize {
-    /// Chosen by the agent
-    #[default]
-    Auto,
-}
-
 pub(super) fn default_socket_path() -> PathBuf {
     match std::env::var_os("XDG_RUNTIME_DIR") {
         Some(dir) => PathBuf::from(dir).join("kvferry.sock"),

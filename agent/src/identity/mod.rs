@@ -6,6 +6,8 @@
 mod check;
 mod files;
 mod issue;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 use std::fmt;

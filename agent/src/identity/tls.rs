@@ -38,6 +38,10 @@ impl Membership {
             TLS13_AES_256_GCM_SHA384,
             TLS13_CHACHA20_POLY1305_SHA256,
         ];
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange, which docs/security.md states"
+        )]
         let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
         let roots = Arc::new(roots);
         // An agent has one certificate to offer, so a list of authorities would only swell the handshake.
