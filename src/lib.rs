@@ -39,6 +39,7 @@ mod error;
 mod geometry;
 #[doc(hidden)]
 pub mod limits;
+pub mod plan;
 pub mod storage;
 #[doc(hidden)]
 pub mod wire;
@@ -49,6 +50,7 @@ pub use client::{
 pub use copy::{ChunkedPrefillPageMetadata, Stream};
 pub use engine::{OfferEnd, Path, PullStats};
 pub use error::{Error, ErrorKind, Remedy, Result};
+pub use plan::{KvAtCtx, MemoryRequirements};
 pub use geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,

@@ -1,3 +1,4 @@
 //! The subcommands of `kvferry`.
 
 pub mod certs;
+pub mod plan;

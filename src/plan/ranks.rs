@@ -1,0 +1,148 @@
+//! Divides a model among tensor-parallel ranks and pipeline stages, and adds up each one's memory.
+
+use std::ops::Range;
+
+use super::cache::{Cache, Layer};
+use super::{KvAtCtx, MemoryRequirements, Model, Options, invalid};
+use crate::error::{Result, ensure};
+use crate::geometry::Sharding;
+use crate::limits::{
+    DEVICE_SEGMENTS, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEGMENTS, HOST_SEND_SLOTS,
+    HOST_SLOT_BYTES, SEGMENT_SLOTS,
+};
+
+const DEVICE_RINGS: u128 =
+    (DEVICE_SLOT_BYTES * (DEVICE_SEND_SLOTS + DEVICE_SEGMENTS * SEGMENT_SLOTS)) as u128;
+const HOST_RINGS: u128 =
+    (HOST_SLOT_BYTES * (HOST_SEND_SLOTS + HOST_SEGMENTS * SEGMENT_SLOTS)) as u128;
+/// Engines prefill in steps of about this many tokens, which bounds the activations.
+const STEP_TOKENS: u128 = 8192;
+const F32_BYTES: u128 = 4;
+
+pub(super) struct Ranks {
+    pub kv: KvAtCtx,
+    stages: Vec<Stage>,
+    host: u128,
+    activations_per_token: u128,
+    logits_per_sequence: u128,
+}
+
+/// The bytes on one rank of a pipeline stage.
+struct Stage {
+    weights: u128,
+    kv_per_sequence: u128,
+}
+
+impl Ranks {
+    pub fn new(model: &Model, ctx: u64, options: &Options) -> Result<Self> {
+        let Model { cache, weights, .. } = model;
+        let sharding = sharding(cache, options.tp)?;
+        let (tp, shards) = (u128::from(options.tp), u128::from(sharding.shards));
+        // An fp8 cache does not narrow what the model computes in.
+        let compute_bytes = options.kv_dtype.bytes().max(2);
+        let kv = |layers: Range<usize>, heads: u128, ranks: u128| -> u128 {
+            let layer = |layer: &Layer| match *layer {
+                Layer::Attention { window } => {
+                    window.min(ctx.into()) * heads * cache.head_values * options.kv_dtype.bytes()
+                }
+                Layer::Recurrent(state) => (state.conv_values * compute_bytes
+                    + state.recurrent_values * F32_BYTES)
+                    .div_ceil(ranks),
+            };
+            cache.layers[layers].iter().map(layer).sum()
+        };
+
+        let count = cache.layers.len();
+        let stage = |layers: Range<usize>| {
+            let (first, last) = (layers.start == 0, layers.end == count);
+            // Tied embeddings are shared only within a stage.
+            let tables = u128::from(first) + u128::from(last && !(first && weights.tied));
+            let ends = tables * weights.embedding.div_ceil(tp) + u128::from(first) * weights.extras;
+            let blocks = weights.layers[layers.clone()].iter().map(|layer| {
+                layer.split.div_ceil(tp) + layer.with_kv.div_ceil(shards) + layer.replicated
+            });
+            Stage {
+                weights: ends + blocks.sum::<u128>(),
+                kv_per_sequence: kv(layers, sharding.heads_per_rank.into(), tp),
+            }
+        };
+        let stages: Vec<_> = pipeline(count, options.pp as usize)?.map(stage).collect();
+
+        let what = format!("the KV cache at ctx {ctx}");
+        let fullest = stages.iter().map(|stage| stage.kv_per_sequence).max().unwrap_or(0);
+        let wide = (4 * weights.hidden + 3 * weights.active_mlp).div_ceil(tp);
+        Ok(Self {
+            kv: KvAtCtx {
+                ctx,
+                bytes: narrow(kv(0..count, cache.kv_heads, 1), &what)?,
+                kv_shards: sharding.shards,
+                replication: sharding.replication,
+                per_chip_bytes: narrow(fullest, &what)?,
+            },
+            stages,
+            host: HOST_RINGS + weights.embedding,
+            activations_per_token: (2 * weights.hidden + wide) * compute_bytes,
+            logits_per_sequence: weights.vocab * F32_BYTES,
+        })
+    }
+
+    pub fn memory(&self, batch: u64) -> Result<MemoryRequirements> {
+        let what = format!("a batch of {batch} at ctx {}", self.kv.ctx);
+        let batch = u128::from(batch);
+        // Checked first, since it bounds the sums below.
+        let kv_cache_memory = narrow(u128::from(self.kv.per_chip_bytes) * batch, &what)?;
+        let stages = self.stages.iter().map(|stage| stage.weights + stage.kv_per_sequence * batch);
+        let gpu = stages.max().unwrap_or(0) + DEVICE_RINGS;
+        let step = STEP_TOKENS.min(u128::from(self.kv.ctx) * batch);
+        let activations = step * self.activations_per_token + batch * self.logits_per_sequence;
+        let what = what + ", with the weights,";
+        Ok(MemoryRequirements {
+            gpu_memory: narrow(gpu, &what)?,
+            cpu_memory: narrow(self.host, &what)?,
+            kv_cache_memory,
+            peak_memory: narrow(gpu + activations, &what)?,
+        })
+    }
+
+    /// The largest batch whose peak is within `capacity`, found a bit at a time.
+    pub fn largest_batch(&self, capacity: u64) -> u64 {
+        let fits = |batch| self.memory(batch).is_ok_and(|memory| memory.peak_memory <= capacity);
+        let bits = (0..u64::BITS).rev().map(|bit| 1 << bit);
+        bits.fold(0, |batch, bit| if fits(batch | bit) { batch | bit } else { batch })
+    }
+}
+
+pub(super) fn narrow(bytes: u128, what: &str) -> Result<u64> {
+    u64::try_from(bytes).map_err(|_| invalid(format!("the size of {what} overflows 64 bits")))
+}
+
+fn sharding(cache: &Cache, tp: u32) -> Result<Sharding> {
+    let (heads_field, kv_field) = &cache.head_fields;
+    let mut splits = vec![(cache.attention_heads, heads_field.as_str())];
+    for layer in &cache.layers {
+        if let Layer::Recurrent(state) = layer {
+            splits.push(state.split);
+            break;
+        }
+    }
+    let divide = |tp: u32| {
+        for (count, field) in &splits {
+            let divides = count.is_multiple_of(tp.into());
+            ensure!(divides, InvalidArgument, "tp {tp} does not divide {field}, {count}");
+        }
+        Sharding::new(cache.kv_heads as u32, tp).map_err(|e| invalid(format!("{kv_field}: {e}")))
+    };
+    divide(tp).map_err(|error| {
+        let sizes = (1..=cache.attention_heads as u32).filter(|&tp| divide(tp).is_ok());
+        invalid(format!("{error}; the sizes that fit are {:?}", Vec::from_iter(sizes)))
+    })
+}
+
+/// Each stage's layers. Spare layers go to the stages before the last, which has the output head.
+fn pipeline(layers: usize, stages: usize) -> Result<impl Iterator<Item = Range<usize>>> {
+    ensure!(stages <= layers, InvalidArgument, "pp {stages} exceeds `num_hidden_layers`, {layers}");
+    let (each, spare) = (layers / stages, layers % stages);
+    let start =
+        move |stage: usize| stage * each + stage.saturating_sub(stages - 1 - spare).min(spare);
+    Ok((0..stages).map(move |stage| start(stage)..start(stage + 1)))
+}
