@@ -30,7 +30,7 @@ const UNSUPPORTED: [(&str, &str); 7] = [
 
 /// In an unlisted family, a field with one of these in its name may change the cache...
 const CACHE_WORDS: &str = "attention attn block cache chunk compress conv global head hybrid index \
-    key kv latent layer linear local mamba query recurrent ssm state swa window";
+    key kv latent layer linear local loop mamba query recurrent ssm state swa ut_steps window";
 /// ...unless it is one of these, which are understood or harmless.
 const UNDERSTOOD: &str = "num_hidden_layers n_layer num_attention_heads n_head num_key_value_heads \
     head_dim kv_lora_rank qk_rope_head_dim qk_nope_head_dim qk_head_dim layer_types use_cache \
