@@ -50,8 +50,8 @@ pub use client::{
 pub use copy::{ChunkedPrefillPageMetadata, Stream};
 pub use engine::{OfferEnd, Path, PullStats};
 pub use error::{Error, ErrorKind, Remedy, Result};
-pub use plan::{KvAtCtx, MemoryRequirements};
 pub use geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
+pub use plan::{KvAtCtx, MemoryRequirements};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,
     NixlDescriptor, PageSize, PinnedStorage, StorageError, StorageKind,
