@@ -65,8 +65,9 @@ need_rust() {
   cargo_at_least "$version"
 }
 
+# hwlocality links everything that hwloc.pc lists, and libhwloc-dev does not bring in libudev-dev.
 need_build_tools() {
-  need_packages g++ pkg-config libclang-dev libhwloc-dev && need_rust
+  need_packages g++ pkg-config libclang-dev libhwloc-dev libudev-dev && need_rust
 }
 
 # Makes a virtual environment at $CACHE/venv.
