@@ -4,7 +4,6 @@
 //! declarations, so the three sources cannot disagree on a spelling.
 
 mod file;
-mod pending;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -132,7 +131,7 @@ impl Config {
     pub fn resolve(args: AgentArgs) -> Result<Self> {
         let file = args.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let config = Self {
-            socket: args.socket.or(file.socket).unwrap_or_else(pending::default_socket_path),
+            socket: args.socket.or(file.socket).unwrap_or_else(kvferry::default_socket_path),
             listen: args.listen.or(file.listen).unwrap_or(DEFAULT_LISTEN),
             advertise: args.advertise.or(file.advertise),
             identity: args.identity.or(file.identity).context(

@@ -138,6 +138,7 @@ async fn a_client_without_a_certificate_is_refused() {
     let dir = cluster();
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(files::certificates(CA_CRT, &read(&dir, CA_CRT)).unwrap());
+    #[expect(deprecated, reason = "any provider will do for a stranger")]
     let mut anonymous = rustls::ClientConfig::builder()
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Membership::new(roots).unwrap()))
