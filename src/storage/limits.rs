@@ -12,9 +12,8 @@ use super::error::os;
 
 /// Where one version of cgroups keeps its memory accounts.
 struct Accounts {
-    /// As /proc/self/cgroup names it.
+    /// As /proc/self/cgroup names it, which is also its folder under /sys/fs/cgroup.
     controller: &'static str,
-    mount: &'static str,
     limit: &'static str,
     usage: &'static str,
     /// Entries of `memory.stat` that count as used, but that the kernel would give up.
@@ -24,14 +23,12 @@ struct Accounts {
 const CGROUPS: [Accounts; 2] = [
     Accounts {
         controller: "",
-        mount: "/sys/fs/cgroup",
         limit: "memory.max",
         usage: "memory.current",
         reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
     },
     Accounts {
         controller: "memory",
-        mount: "/sys/fs/cgroup/memory",
         limit: "memory.limit_in_bytes",
         usage: "memory.usage_in_bytes",
         reclaimable: &["total_active_file", "total_inactive_file"],
@@ -52,26 +49,30 @@ impl Accounts {
 pub(super) fn check_room(len: usize) -> Result<(), StorageError> {
     // Page tables are charged too: 8 bytes for each 4 KiB.
     let need = len as u64 + len as u64 / 512;
-    let short = |available: Option<u64>| available.filter(|&available| available < need);
+    let machine = field(&read("/proc/meminfo"), "MemAvailable:")
+        .map(|kib| (kib * 1024, "this machine".to_owned()));
+    let cgroup = tightest_cgroup(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup"));
+    match machine.into_iter().chain(cgroup).min() {
+        Some((available, limit)) if available < need => {
+            Err(StorageError::OutOfMemory { need, available, limit })
+        }
+        _ => Ok(()),
+    }
+}
 
-    for line in read("/proc/self/cgroup").lines() {
-        let mut parts = line.splitn(3, ':').skip(1);
-        let (Some(controller), Some(path)) = (parts.next(), parts.next()) else { continue };
-        let Some(accounts) = CGROUPS.iter().find(|a| a.controller == controller) else { continue };
-        let own = Path::new(accounts.mount).join(path.trim_start_matches('/'));
-        for group in own.ancestors().take_while(|group| group.starts_with(accounts.mount)) {
-            if let Some(available) = short(accounts.available(group)) {
-                let limit = format!("the cgroup limit {}", group.join(accounts.limit).display());
-                return Err(StorageError::OutOfMemory { need, available, limit });
-            }
-        }
-    }
-    match short(field(&read("/proc/meminfo"), "MemAvailable:").map(|kib| kib * 1024)) {
-        Some(available) => {
-            Err(StorageError::OutOfMemory { need, available, limit: "this machine".into() })
-        }
-        None => Ok(()),
-    }
+/// The least room that any of the process's cgroups or their ancestors has, and which limit that is.
+fn tightest_cgroup(mounts: &Path, membership: &str) -> Option<(u64, String)> {
+    let in_hierarchy = |line: &str| {
+        let (controller, path) = line.split_once(':')?.1.split_once(':')?;
+        let accounts = CGROUPS.iter().find(|accounts| accounts.controller == controller)?;
+        let rooms = Path::new(path.trim_start_matches('/')).ancestors().filter_map(|group| {
+            let group = mounts.join(controller).join(group);
+            let available = accounts.available(&group)?;
+            Some((available, format!("the cgroup limit {}", group.join(accounts.limit).display())))
+        });
+        rooms.min()
+    };
+    membership.lines().filter_map(in_hierarchy).min()
 }
 
 pub(super) fn too_few_huge_pages(len: usize, page: usize) -> StorageError {
@@ -107,4 +108,46 @@ fn field(text: &str, key: &str) -> Option<u64> {
         let mut words = line.split_whitespace();
         if words.next()? == key { words.next()?.parse().ok() } else { None }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn room(membership: &str, files: &[(&str, &str)]) -> Option<(u64, String)> {
+        let mounts = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            let path = mounts.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        tightest_cgroup(mounts.path(), membership)
+    }
+
+    #[test]
+    fn the_tightest_ancestor_counts_and_its_file_cache_is_room() {
+        let files = [
+            ("pod/memory.max", "1000\n"),
+            ("pod/memory.current", "900\n"),
+            ("pod/memory.stat", "anon 500\nshmem 100\ninactive_file 200\nactive_file 100\n"),
+            ("pod/box/memory.max", "600\n"),
+            ("pod/box/memory.current", "50\n"),
+            ("pod/box/task/memory.max", "max\n"),
+            ("pod/box/task/memory.current", "50\n"),
+        ];
+        let (available, limit) = room("0::/pod/box/task\n", &files).unwrap();
+        assert_eq!(available, 400);
+        assert!(limit.ends_with("/pod/memory.max"), "{limit}");
+        assert_eq!(room("0::/elsewhere\n", &files), None);
+    }
+
+    #[test]
+    fn a_version_1_container_finds_its_limit_at_the_root_of_the_mount() {
+        let files = [
+            ("memory/memory.limit_in_bytes", "1000\n"),
+            ("memory/memory.usage_in_bytes", "700\n"),
+            ("memory/memory.stat", "inactive_file 1\ntotal_inactive_file 50\n"),
+        ];
+        assert_eq!(room("5:cpu:/\n4:memory:/docker/1f\n0::/\n", &files).unwrap().0, 350);
+    }
 }

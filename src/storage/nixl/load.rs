@@ -5,7 +5,10 @@
 
 use std::env;
 use std::error::Error;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -28,7 +31,7 @@ const WHEELS: [&str; 2] = ["nixl_cu12", "nixl_cu13"];
 /// 2. the Python environment that holds the executable, then `VIRTUAL_ENV` and `CONDA_PREFIX`;
 /// 3. the packages of `python3`;
 /// 4. `/opt/nvidia/nvda_nixl`;
-/// 5. the dynamic loader's own path, for which the bare file name is returned.
+/// 5. the dynamic loader's own path.
 pub fn load_nixl() -> Result<PathBuf, StorageError> {
     static LOADED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
@@ -47,25 +50,22 @@ fn load() -> Result<PathBuf, String> {
         })?),
         None => usual_places().find_map(|dir| library_in(&dir)),
     };
-    let path = match found {
+    let library = match found {
         Some(path) => {
-            open(&path).map_err(|why| format!("NIXL at {path:?} cannot be loaded: {why}"))?;
-            if let Some(verbs) = bundled_verbs(&path) {
-                verbs_alias::install(&verbs)
-                    .map_err(|why| format!("NIXL's {verbs:?} cannot be loaded: {why}"))?;
-            }
-            path
+            open(&path).map_err(|why| format!("NIXL at {path:?} cannot be loaded: {why}"))?
         }
-        None => {
-            open(Path::new(LIBRARY)).map_err(|why| {
-                format!(
-                    "NIXL is not beside the executable, in a Python environment, \
-                     in /opt/nvidia/nvda_nixl or on the loader's path ({why})"
-                )
-            })?;
-            LIBRARY.into()
-        }
+        None => open(Path::new(LIBRARY)).map_err(|why| {
+            format!(
+                "NIXL is not beside the executable, in a Python environment, \
+                 in /opt/nvidia/nvda_nixl or on the loader's path ({why})"
+            )
+        })?,
     };
+    let path = real_path(&library).ok_or(format!("the {LIBRARY} that was found is not NIXL's"))?;
+    if let Some(verbs) = bundled_verbs(&path) {
+        verbs_alias::install(&verbs)
+            .map_err(|why| format!("NIXL's {verbs:?} cannot be loaded: {why}"))?;
+    }
     if nixl_sys::is_stub() {
         return Err(format!("nixl-sys cannot see {path:?}: it was called before `load_nixl`"));
     }
@@ -73,10 +73,25 @@ fn load() -> Result<PathBuf, String> {
 }
 
 /// Opens a library for the life of the process.
-pub(super) fn open(path: &Path) -> Result<(), String> {
+pub(super) fn open(path: &Path) -> Result<ManuallyDrop<Library>, String> {
     // SAFETY: the initialisers of NIXL and its dependencies ask nothing of us, and it is never closed.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
-    library.map(std::mem::forget).map_err(|error| error.source().unwrap_or(&error).to_string())
+    library.map(ManuallyDrop::new).map_err(|error| error.source().unwrap_or(&error).to_string())
+}
+
+/// The file that the loader took the C API from, with links resolved.
+fn real_path(library: &Library) -> Option<PathBuf> {
+    // SAFETY: the symbol is never called, and `dladdr` fills in `info` when it succeeds, with a
+    // name that lasts as long as the library is open.
+    let name = unsafe {
+        let symbol = library.get::<*const c_void>("nixl_capi_create_agent").ok()?;
+        let mut info = MaybeUninit::uninit();
+        if nix::libc::dladdr(*symbol, info.as_mut_ptr()) == 0 {
+            return None;
+        }
+        CStr::from_ptr(info.assume_init().dli_fname)
+    };
+    Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize().ok()
 }
 
 /// Lazy, so that Python is started only if the places before it have failed.
@@ -105,8 +120,6 @@ fn usual_places() -> impl Iterator<Item = PathBuf> {
 /// The search climbs through folders such as /tmp, where any user could leave a library. A folder
 /// counts only if it belongs to root, to this user or to the executable's owner.
 fn is_trusted(dir: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-
     let owner = |path: &Path| path.metadata().map(|metadata| metadata.uid()).ok();
     owner(dir).is_some_and(|uid| {
         uid == 0 || ["/proc/self", "/proc/self/exe"].iter().any(|p| owner(p.as_ref()) == Some(uid))
