@@ -5,6 +5,9 @@ use std::arch::x86_64::*;
 
 pub(super) const LINE: usize = 64;
 
+/// Runs that a gather reads side by side.
+pub(super) const STREAMS: usize = 8;
+
 /// An instruction set. Callers of its unsafe methods must know that the processor has it.
 pub(super) trait Lanes {
     /// Copies one line, at any alignment.
@@ -78,6 +81,20 @@ pub(super) unsafe fn copy_run<L: Lanes, const GATHER: bool>(
                 prefetch(later.wrapping_add(len - 1));
                 copy_short(slot.add(len - tail), pool.add(len - tail), tail);
             }
+        }
+    }
+}
+
+/// Copies `len` bytes, a whole number of lines, for each pair of source and target addresses.
+///
+/// The hardware prefetcher follows each page on its own, and with several pages under way keeps
+/// more loads in flight than prefetch instructions can.
+#[inline(always)]
+pub(super) unsafe fn copy_streams<L: Lanes>(runs: [(usize, usize); STREAMS], len: usize) {
+    for at in (0..len).step_by(LINE) {
+        for (from, to) in runs {
+            // SAFETY: the line is within the caller's run.
+            unsafe { L::copy((from as *const u8).add(at), (to as *mut u8).add(at)) };
         }
     }
 }

@@ -1,20 +1,24 @@
 //! Gather and scatter on the CPU.
 //!
 //! Pool pages are cold and in no order, so the cost is the wait for memory. A tile is copied one
-//! block at a time, and each load is paired with a prefetch of the same place in a later block.
+//! block at a time, and each load is paired with a prefetch of the same place in a later block;
+//! or, where the runs are long, several blocks are read side by side.
 
 mod lanes;
 mod transpose;
+mod walk;
 
-use self::lanes::{Lanes, Portable, copy_run};
+use self::lanes::{Lanes, Portable, STREAMS, copy_run, copy_streams};
+use self::walk::{Patch, Walk};
 use super::checksum::Hasher;
 use super::{Checksum, Direction, Tile};
 
 /// How far ahead of the copy the prefetches run.
 const PREFETCH_BYTES: usize = 4096;
 
-/// How much is copied before it is checksummed: little enough to be in the L1 cache still.
-const CHECKSUM_BYTES: usize = 8192;
+/// How much is copied before it is checksummed: enough to hide the CRC's fixed cost, and
+/// little enough to be in the L1 cache still.
+const CHECKSUM_BYTES: usize = 16 << 10;
 
 /// Copies `tiles` between their pools and the slot at address `slot`, and returns the slot's checksum.
 ///
@@ -83,17 +87,32 @@ impl Job<'_> {
 
     #[inline(always)]
     unsafe fn copy_tile<L: Lanes, const GATHER: bool>(&self, tile: &Tile, hasher: &mut Hasher) {
-        let walk = Walk::new(tile, &self.tables[tile.table]);
-        let mut later = walk.clone();
+        let mut walk = Walk::new(tile, &self.tables[tile.table]);
+        let (mut later, mut scout) = (walk.clone(), walk.clone());
         later.nth(PREFETCH_BYTES.div_ceil(walk.patch_bytes()) - 1);
-        let (in_slot_order, row) = (walk.heads_at_once == 1, walk.row);
-        let mut hashed = tile.offset;
-        for patch in walk {
-            let ahead = later.next().map_or(0, |later| later.block.wrapping_sub(patch.block));
-            // SAFETY: the patch is part of the tile.
-            unsafe { patch.copy::<L, GATHER>(tile, self.slot, ahead) };
-            let copied = (patch.offset + patch.tokens * row) / Tile::ALIGN * Tile::ALIGN;
-            if in_slot_order && copied - hashed >= CHECKSUM_BYTES {
+        let (mut hashed, mut scouted) = (tile.offset, 0usize);
+        loop {
+            if scouted <= STREAMS && walk.has_small_patches() {
+                scouted += scout.touch_pages();
+            }
+            // SAFETY: the patches are parts of the tile.
+            unsafe {
+                if GATHER && walk.has_streams() {
+                    let patches: [_; STREAMS] = std::array::from_fn(|_| walk.advance());
+                    let runs = patches.map(|patch| (patch.block, self.slot + patch.offset));
+                    copy_streams::<L>(runs, walk.patch_bytes());
+                    later.nth(STREAMS - 1);
+                    scouted = scouted.saturating_sub(STREAMS);
+                } else if let Some(patch) = walk.next() {
+                    let ahead = later.next().map_or(0, |it| it.block.wrapping_sub(patch.block));
+                    patch.copy::<L, GATHER>(tile, self.slot, ahead);
+                    scouted = scouted.saturating_sub(1);
+                } else {
+                    break;
+                }
+            }
+            let copied = walk.offset() / Tile::ALIGN * Tile::ALIGN;
+            if walk.heads_at_once == 1 && copied - hashed >= CHECKSUM_BYTES {
                 // SAFETY: the piece is part of the tile.
                 unsafe { hasher.update(self.slot, hashed, copied - hashed) };
                 hashed = copied;
@@ -102,84 +121,6 @@ impl Job<'_> {
         // SAFETY: the piece is the rest of the tile.
         unsafe { hasher.update(self.slot, hashed, tile.offset + tile.bytes() - hashed) };
     }
-}
-
-/// The patches of a tile, in the order in which they are copied.
-#[derive(Clone)]
-struct Walk<'a> {
-    tile: &'a Tile,
-    /// The table entries that the tile touches.
-    blocks: &'a [u32],
-    /// Bytes in one token of one head.
-    row: usize,
-    /// One, or all where heads are interleaved: head by head would then visit each page many times.
-    heads_at_once: usize,
-    /// The next patch's head, block and first token, each counted from the tile's first.
-    head: usize,
-    block: usize,
-    token: usize,
-}
-
-impl<'a> Walk<'a> {
-    #[inline(always)]
-    fn new(tile: &'a Tile, table: &'a [u32]) -> Self {
-        let [_, _, block_tokens, dim] = tile.view.shape;
-        let [_, head_stride, token_stride, _] = tile.view.strides;
-        let interleaved = head_stride < token_stride && tile.view.rows_are_dense();
-        Self {
-            tile,
-            blocks: &table[tile.blocks()],
-            row: dim * tile.view.element,
-            heads_at_once: if interleaved || block_tokens == 1 { tile.heads.len() } else { 1 },
-            head: 0,
-            block: 0,
-            token: 0,
-        }
-    }
-
-    fn patch_bytes(&self) -> usize {
-        self.heads_at_once * self.tile.view.shape[2].min(self.tile.tokens.len()) * self.row
-    }
-}
-
-impl Iterator for Walk<'_> {
-    type Item = Patch;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Patch> {
-        let Tile { view, heads, tokens, offset, .. } = self.tile;
-        if self.head == heads.len() {
-            return None;
-        }
-        let skipped = if self.block == 0 { tokens.start % view.shape[2] } else { 0 };
-        let patch = Patch {
-            block: view.addr
-                + self.blocks[self.block] as usize * view.strides[0]
-                + (heads.start + self.head) * view.strides[1],
-            skipped,
-            heads: self.heads_at_once,
-            tokens: (view.shape[2] - skipped).min(tokens.len() - self.token),
-            offset: offset + (self.head * tokens.len() + self.token) * self.row,
-        };
-        self.block += 1;
-        self.token += patch.tokens;
-        if self.block == self.blocks.len() {
-            (self.head, self.block, self.token) = (self.head + self.heads_at_once, 0, 0);
-        }
-        Some(patch)
-    }
-}
-
-/// Some heads of a tile within one block.
-struct Patch {
-    /// The address of the block's first token, in the patch's first head.
-    block: usize,
-    /// The block's tokens before the patch.
-    skipped: usize,
-    heads: usize,
-    tokens: usize,
-    /// Where the patch's first head is in the slot.
-    offset: usize,
 }
 
 impl Patch {

@@ -60,7 +60,7 @@ impl Case {
         };
         let element = pick(&[1, 2, 2, 4, 8, 16], 16);
         let shape =
-            [pick(&[6], 9), pick(&[1, 2, 4], 3), pick(&[1, 16, 32], 40), pick(&[64, 128], 40)];
+            [pick(&[4, 11], 12), pick(&[1, 2, 4], 3), pick(&[1, 16, 32], 40), pick(&[64, 128], 40)];
         let element = if rng.bool() { element } else { 1 << rng.u32(..3) };
         let (mut strides, mut extent) = ([0; 4], element);
         for axis in ORDERS[rng.usize(..ORDERS.len())].into_iter().rev() {
