@@ -1,3 +1,4 @@
+pub mod bench;
 pub mod commands;
 pub mod config;
 pub mod identity;

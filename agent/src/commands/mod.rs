@@ -1,4 +1,5 @@
 //! The subcommands of `kvferry`.
 
+pub mod bench;
 pub mod certs;
 pub mod plan;

@@ -1,0 +1,78 @@
+//! A loop of matrix products that fills the GPU, as a model would.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+use anyhow::{Result, anyhow, ensure};
+use cudarc::driver::result::{self, module, stream};
+use kvferry::{DeviceStorage, MemoryDescriptor};
+
+use crate::bench::protocol::now;
+
+/// The matrices' side. One product takes a few milliseconds.
+const SIDE: u32 = 2048;
+const BLOCK: u32 = 16;
+
+pub struct Multiplier {
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<Result<Vec<f64>>>,
+}
+
+impl Multiplier {
+    /// Returns once the first product is complete, or the loop has failed.
+    pub fn start() -> Result<Self> {
+        let stop = Arc::new(AtomicBool::new(false));
+        let (running, wait) = std::sync::mpsc::channel::<()>();
+        let stopped = stop.clone();
+        let mut running = Some(running);
+        let thread = std::thread::Builder::new().spawn(move || {
+            multiply(|| {
+                drop(running.take());
+                !stopped.load(Ordering::Relaxed)
+            })
+        })?;
+        let _ = wait.recv();
+        Ok(Self { stop, thread })
+    }
+
+    /// When each product was complete.
+    pub fn stop(self) -> Result<Vec<f64>> {
+        self.stop.store(true, Ordering::Relaxed);
+        self.thread.join().map_err(|_| anyhow!("the matrix loop panicked"))?
+    }
+}
+
+fn multiply(mut again: impl FnMut() -> bool) -> Result<Vec<f64>> {
+    let ones = 1f32.to_ne_bytes().repeat((SIDE * SIDE) as usize);
+    let matrix = || DeviceStorage::new(ones.len(), 0);
+    let matrices = [matrix()?, matrix()?, matrix()?];
+    matrices[..2].iter().try_for_each(|matrix| matrix.write_at(0, &ones))?;
+    let _context = kvferry::cuda::context(0)?;
+    let ptx = CString::new(include_str!("matmul.ptx"))?;
+    // SAFETY: a context is current, the text ends in a zero, and the module is never unloaded.
+    let kernel =
+        unsafe { module::get_function(module::load_data(ptx.as_ptr().cast())?, c"matmul".into()) }?;
+    let queue = stream::create(stream::StreamKind::NonBlocking)?;
+
+    let ([mut a, mut b, mut c], mut side) = (matrices.each_ref().map(|m| m.addr() as u64), SIDE);
+    let mut parameters: [*mut c_void; 4] =
+        [(&raw mut a).cast(), (&raw mut b).cast(), (&raw mut c).cast(), (&raw mut side).cast()];
+    let (grid, block) = ((SIDE / BLOCK, SIDE / BLOCK, 1), (BLOCK, BLOCK, 1));
+    let mut done = Vec::new();
+    while done.is_empty() || again() {
+        // SAFETY: the parameters are the kernel's, the grid covers the matrices exactly, and the
+        // kernel has finished before they can be freed. The stream is never destroyed.
+        unsafe {
+            result::launch_kernel(kernel, grid, block, 0, queue, &mut parameters)?;
+            stream::synchronize(queue)?;
+        }
+        done.push(now());
+    }
+    let mut last = [0; 4];
+    matrices[2].read_at(ones.len() - 4, &mut last)?;
+    ensure!(f32::from_ne_bytes(last) == SIDE as f32, "the matrix product is wrong");
+    Ok(done)
+}

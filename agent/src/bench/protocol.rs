@@ -1,0 +1,174 @@
+//! What the benchmark asks of its processes: one line of JSON on their input, answered by one line,
+//! `{"Ok": ...}` or `{"Err": "why"}`, on their output. Pipes work alike through ssh and into Python.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use nix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::shape::{Job, Run};
+
+/// For the one process at each site that starts its agents and watches its other processes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToNode {
+    /// The process id.
+    Pid,
+    /// The name of the interface that has this address.
+    Interface(IpAddr),
+    /// Keeps these files as the agents' identity, and answers with their folder.
+    Identity(Vec<(String, String)>),
+    /// Starts an agent with these further flags, and answers with its socket and process id.
+    StartAgent(Vec<String>),
+    StopAgent(i32),
+    /// The CPU seconds that these processes have used.
+    Cpu(Vec<i32>),
+}
+
+/// For a worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// Answers with the process id, and the [path](super::memory::Memory::path) of the memory.
+    Allocate {
+        bytes: usize,
+        device: bool,
+        shareable: bool,
+        seed: Option<u64>,
+    },
+    Attach {
+        socket: PathBuf,
+        direct: bool,
+    },
+    Dirty(Vec<Job>),
+    /// Answers with the number of bytes compared.
+    Check(Vec<Job>),
+    /// Drops earlier offers. Answers with each job's ticket and the seconds that its call took.
+    Offer {
+        jobs: Vec<Job>,
+        ready: bool,
+    },
+    /// Makes the first `layers` of the offer ready one by one, evenly over `seconds`. Answers with
+    /// the time of the last call.
+    Advance {
+        layers: usize,
+        seconds: f64,
+    },
+    /// Answers with a [`Pulled`] for each job.
+    Pull {
+        jobs: Vec<Job>,
+        pace: Pace,
+    },
+    /// Starts a pull, and answers once its first layer has arrived.
+    Start(Job),
+    /// Whether that pull is still running.
+    IsRunning,
+    /// Waits for that pull. Answers with the time, and the kind of its error if it failed.
+    Finish,
+    /// Cancels that pull. Answers with the seconds that the call took.
+    Cancel,
+    /// Plans an offered job as both sides would, and copies nothing. Answers with the seconds up to
+    /// the first slot, and those for all slots.
+    Plan(Job),
+    /// Serves bare QUIC, and answers with the address.
+    Echo {
+        identity: PathBuf,
+        ip: IpAddr,
+    },
+    /// Answers with the seconds of each of `count` round trips.
+    Ping {
+        identity: PathBuf,
+        ip: IpAddr,
+        server: SocketAddr,
+        count: usize,
+    },
+    /// Multiplies matrices on the GPU until [`StopMultiplying`](Self::StopMultiplying).
+    Multiply,
+    /// Answers with the time at which each product was complete.
+    StopMultiplying,
+    Mover(ToMover),
+}
+
+/// For another way to move bytes: NIXL alone in a worker, or a program given with `--peer`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToMover {
+    /// Answers with [`Abilities`].
+    Hello,
+    /// Registers the memory under one setting, and answers with whatever the other side needs.
+    Open {
+        setting: String,
+        ip: IpAddr,
+        memory: Option<String>,
+    },
+    Connect {
+        setting: String,
+        card: serde_json::Value,
+    },
+    /// Does all that can be done ahead of a transfer. The source writes, and the sink reads.
+    Prepare {
+        setting: String,
+        write: bool,
+        runs: Vec<Run>,
+    },
+    /// Tells the passive side that a transfer is about to start.
+    Serve {
+        setting: String,
+    },
+    /// Runs the prepared transfer, and answers with [`Moved`].
+    Go,
+    /// Tells the passive side that the transfer is over.
+    Rest,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Abilities {
+    /// The process whose CPU time counts.
+    pub pid: i32,
+    /// The settings to try.
+    pub settings: Vec<String>,
+    /// Whether it reads and writes the memory. If not, it only sends as many bytes, as iperf3 does.
+    pub moves_pages: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Moved {
+    pub seconds: f64,
+    pub bytes: usize,
+    /// CPU seconds used outside the two movers' own processes.
+    pub other_cpu: f64,
+}
+
+/// When each of several pulls starts.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Pace {
+    Together,
+    /// After the one before has ended, and at least this many seconds after it began.
+    InTurn(f64),
+}
+
+/// A pull that succeeded. Times are those of [`now`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pulled {
+    pub began: f64,
+    /// When the `pull` call returned.
+    pub called: f64,
+    pub ended: f64,
+    pub bytes: usize,
+    pub path: String,
+    pub transport: String,
+}
+
+impl Pulled {
+    pub fn seconds(&self) -> f64 {
+        self.ended - self.began
+    }
+}
+
+/// Seconds on a clock that all processes of one machine share.
+pub fn now() -> f64 {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
+    std::time::Duration::from(time).as_secs_f64()
+}
+
+pub fn sleep_until(time: f64) {
+    std::thread::sleep(std::time::Duration::from_secs_f64((time - now()).max(0.0)));
+}

@@ -1,0 +1,103 @@
+//! Processes that die or freeze in mid-transfer. All of them are the benchmark's own.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{MIB, both, microseconds, milliseconds, one_page, paged};
+use crate::bench::lab::{Lab, Member, Pair, SOURCE};
+use crate::bench::protocol::{Pace, Pulled, ToWorker, now};
+use crate::bench::report::{Figure, median, quantile};
+use crate::bench::workload::Workload;
+
+/// One-page pulls in a round: few enough to end before the frozen peer is given up for dead.
+const PULLS: usize = 200;
+
+type Victim = (&'static str, fn(&Pair) -> i32);
+const SOURCE_WORKER: Victim = ("source worker", |pair| pair.source.worker.pid);
+const SOURCE_AGENT: Victim = ("source agent", |pair| pair.source.agent.pid);
+const LOCAL_AGENT: Victim = ("local agent", |pair| pair.sink.agent.pid);
+
+pub fn faults(lab: &Lab) -> Result<Vec<Figure>> {
+    let workload = paged(80, 128 * MIB, 128);
+    let mut figures = Vec::new();
+    for (name, pid) in [SOURCE_WORKER, SOURCE_AGENT, LOCAL_AGENT] {
+        for (fate, signal) in [("killed", Signal::SIGKILL), ("frozen", Signal::SIGSTOP)] {
+            lab.announce(format!("faults: {name} {fate}"));
+            let pair = lab.pair(workload.source.bytes())?;
+            start_endless_pull(&pair, &workload)?;
+            let struck = Struck::with(signal, pid(&pair))?;
+            let (ended, error): (f64, Option<String>) =
+                pair.sink.worker.process.call(ToWorker::Finish)?;
+            let error = error.context("a pull succeeded without its last layer")?;
+            figures.push(milliseconds(
+                format!("time to fail, {name} {fate} ({error})"),
+                ended - struck.at,
+            ));
+        }
+    }
+
+    // The sink's two pools overlay each other, which is safe while the endless pull is stalled.
+    let pair = lab.pair(workload.source.bytes())?;
+    let healthy = lab.member(SOURCE, one_page().source.bytes())?;
+    for (name, pid) in [SOURCE_WORKER, SOURCE_AGENT] {
+        let rounds = lab.repeat(&format!("faults: beside a frozen {name}"), || {
+            let alone = small_pulls(&healthy, &pair.sink)?;
+            start_endless_pull(&pair, &workload)?;
+            let frozen = Struck::with(Signal::SIGSTOP, pid(&pair))?;
+            // What was already on its way arrives meanwhile.
+            std::thread::sleep(Duration::from_millis(100));
+            let beside = small_pulls(&healthy, &pair.sink)?;
+            let cancel: f64 = pair.sink.worker.process.call(ToWorker::Cancel)?;
+            drop(frozen);
+            std::thread::sleep(Duration::from_millis(100));
+            Ok((alone, beside, cancel))
+        })?;
+        let worst = quantile(rounds.iter().map(|round| round.2), 1.0);
+        figures.push(milliseconds(format!("slowest cancel, {name} frozen"), worst));
+        let alone = median(rounds.iter().flat_map(|round| &round.0).map(Pulled::seconds));
+        let beside = median(rounds.iter().flat_map(|round| &round.1).map(Pulled::seconds));
+        figures.extend(both(
+            microseconds("one-page pull, all healthy", alone),
+            microseconds(format!("the same, another peer's {name} frozen"), beside),
+        ));
+    }
+    Ok(figures)
+}
+
+/// Returns with bytes flowing, in a pull that cannot succeed because its last layer is never ready.
+fn start_endless_pull(pair: &Pair, workload: &Workload) -> Result<()> {
+    let job = pair.offer(workload, 1, false)?.remove(0);
+    let all_but_one = ToWorker::Advance { layers: workload.source.layers - 1, seconds: 0.0 };
+    pair.source.worker.process.call::<f64>(all_but_one)?;
+    pair.sink.worker.process.tell(ToWorker::Start(job))
+}
+
+fn small_pulls(source: &Member, sink: &Member) -> Result<Vec<Pulled>> {
+    let mut jobs = one_page().jobs(source.worker.seed, PULLS);
+    source.offer(&mut jobs, true)?;
+    sink.fetch(&jobs, Pace::InTurn(0.0))
+}
+
+/// A process that has had a signal. If that froze it, it thaws when this is dropped.
+struct Struck {
+    pid: Pid,
+    at: f64,
+}
+
+impl Struck {
+    fn with(signal: Signal, pid: i32) -> Result<Self> {
+        let struck = Self { pid: Pid::from_raw(pid), at: now() };
+        kill(struck.pid, signal)?;
+        Ok(struck)
+    }
+}
+
+impl Drop for Struck {
+    fn drop(&mut self) {
+        // A killed process has not been reaped yet, so the id is still its own.
+        let _ = kill(self.pid, Signal::SIGCONT);
+    }
+}

@@ -1,0 +1,112 @@
+//! What kvferry costs apart from moving bytes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::{MIB, both, microseconds, one_page, paged};
+use crate::bench::lab::{Lab, Pair};
+use crate::bench::protocol::{Pace, Pulled, ToWorker, now};
+use crate::bench::report::{Figure, median, quantile};
+
+/// Pulls, and round trips, in one round.
+const TRIPS: usize = 500;
+const IDLE: Duration = Duration::from_secs(5);
+
+/// 100,000 pages of 4 KiB, in a pool that just holds them and in one ten times larger.
+pub fn planning(lab: &Lab) -> Result<Vec<Figure>> {
+    const NAMES: [&str; 4] = [
+        "offer call",
+        "pull call",
+        "both libraries, up to the first slot",
+        "both libraries, all slots",
+    ];
+    let workloads = [1, 10].map(|times| paged(80, times * 100_000 * 4096, 625));
+    let pair = lab.pair(workloads[1].source.bytes())?;
+    let rounds = lab.repeat("planning", || {
+        let mut round = Vec::new();
+        for workload in &workloads {
+            let mut jobs = workload.jobs(pair.source.worker.seed, 1);
+            let offer = pair.source.offer(&mut jobs, true)?[0];
+            let Pulled { began, called, .. } = pair.sink.fetch(&jobs, Pace::Together)?[0];
+            let (first, all) = pair.sink.worker.process.call(ToWorker::Plan(jobs.remove(0)))?;
+            round.push([offer, called - began, first, all]);
+        }
+        Ok(round)
+    })?;
+    let figures = NAMES.iter().enumerate().flat_map(|(index, name)| {
+        let time = |pool: usize| median(rounds.iter().map(|round| round[pool][index]));
+        both(microseconds(*name, time(0)), microseconds(format!("{name}, 10x pool"), time(1)))
+    });
+    Ok(figures.collect())
+}
+
+/// Agents that have a worker each, and have moved one request.
+pub fn idle(lab: &Lab) -> Result<Vec<Figure>> {
+    let [small, large] = [1, 10].map(|times| paged(80, times * 256 * MIB, times * 128));
+    let pair = lab.pair(large.source.bytes())?;
+    lab.announce("idle");
+    pair.sample(&small)?;
+    std::thread::sleep(IDLE / 5);
+    let cpu = || {
+        let [source, sink] = [&pair.source, &pair.sink].map(|member| {
+            let cpu = |pid| member.worker.site.cpu(&[pid]).context("a process has exited");
+            anyhow::Ok([cpu(member.agent.pid)?, cpu(member.worker.pid)?])
+        });
+        anyhow::Ok((now(), [source?, sink?]))
+    };
+    let (began, before) = cpu()?;
+    std::thread::sleep(IDLE);
+    let (ended, after) = cpu()?;
+    let share = |name: &str, which: usize| {
+        let used = (0..2).map(|side| after[side][which] - before[side][which]).fold(0.0, f64::max);
+        Figure::new(name, 100.0 * used / (ended - began), "% of a core")
+    };
+    let first = agent_memory("agent memory besides rings", &pair)?;
+    pair.sample(&large)?;
+    let second = agent_memory("the same after 10x pool and request", &pair)?;
+    Ok([[share("agent CPU", 0), share("worker CPU", 1)], both(first, second)].concat())
+}
+
+/// The resident memory of the larger agent, less its shared memory, which is the rings.
+pub fn agent_memory(name: &str, pair: &Pair) -> Result<Figure> {
+    let mut most = 0;
+    for member in [&pair.source, &pair.sink] {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", member.agent.pid))?;
+        let kib = |field: &str| {
+            let line = status.lines().find_map(|line| line.strip_prefix(field));
+            line.and_then(|line| line.trim_end_matches("kB").trim().parse::<u64>().ok())
+                .with_context(|| format!("the agent's status has no {field}"))
+        };
+        most = most.max(kib("RssAnon:")? + kib("RssFile:")?);
+    }
+    Ok(Figure::new(name, most as f64 * 1024.0 / 1e6, "MB"))
+}
+
+/// Pulls of one 4 KiB page, one after another, between warm agents.
+pub fn latency(lab: &Lab) -> Result<Vec<Figure>> {
+    let workload = one_page();
+    let pair = lab.pair(workload.source.bytes())?;
+    let (source, sink) = (&pair.source.worker, &pair.sink.worker);
+    let echo = ToWorker::Echo { identity: source.site.identity.clone(), ip: source.site.ip };
+    let server = source.process.call(echo)?;
+    let ping = ToWorker::Ping {
+        identity: sink.site.identity.clone(),
+        ip: sink.site.ip,
+        server,
+        count: TRIPS,
+    };
+    let rounds = lab.repeat("latency", || {
+        let pulled = pair.sink.fetch(&pair.offer(&workload, TRIPS, true)?, Pace::InTurn(0.0))?;
+        Ok((sink.process.call::<Vec<f64>>(&ping)?, pulled))
+    })?;
+    let figures = [("median", 0.5), ("99th percentile", 0.99)].into_iter().flat_map(|(name, q)| {
+        let trips = rounds.iter().flat_map(|round| &round.0).copied();
+        let pulls = rounds.iter().flat_map(|round| &round.1).map(Pulled::seconds);
+        both(
+            microseconds(format!("bare QUIC round trip, {name}"), quantile(trips, q)),
+            microseconds(format!("one-page pull, {name}"), quantile(pulls, q)),
+        )
+    });
+    Ok(figures.collect())
+}
