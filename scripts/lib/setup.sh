@@ -86,13 +86,13 @@ need_nixl() {
     flock 9
     [[ -d $unpacked ]] && exit
     echo "Downloading NIXL $NIXL_VERSION" >&2
-    work=$(mktemp -d "$CACHE/nixl.XXXXXX") || exit
-    trap 'rm -rf "$work"' EXIT
+    scratch=$(mktemp -d "$CACHE/nixl.XXXXXX") || exit
+    trap 'rm -rf "$scratch"' EXIT
     # Only the C libraries are used, so any Python's wheel will do: name one that exists.
     "$CACHE/venv/bin/pip" download -q --disable-pip-version-check --no-deps --only-binary :all: \
-      --python-version 3.12 -d "$work" "nixl-cu12==$NIXL_VERSION" >&2 &&
-      "$CACHE/venv/bin/python" -m zipfile -e "$work"/*.whl "$work/nixl" &&
-      rm -rf "$work"/nixl/nixl_ep* "$CACHE/nixl" &&
-      mv "$work/nixl" "$CACHE/nixl"
+      --python-version 3.12 -d "$scratch" "nixl-cu12==$NIXL_VERSION" >&2 &&
+      "$CACHE/venv/bin/python" -m zipfile -e "$scratch"/*.whl "$scratch/nixl" &&
+      rm -rf "$scratch"/nixl/nixl_ep* "$CACHE/nixl" &&
+      mv "$scratch/nixl" "$CACHE/nixl"
   ) 9>"$CACHE/nixl.lock"
 }
