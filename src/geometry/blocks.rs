@@ -97,6 +97,8 @@ impl Blocks {
     /// none of its skipped prefix.
     pub(crate) fn check_destination(&self, layout: &Layout, tokens: Range<usize>) -> Result<()> {
         let mut written = vec![Vec::new(); self.0.len()];
+        // Each group's entries up to the last that is written.
+        let mut in_use = vec![&[][..]; self.0.len()];
         for (index, group) in layout.used_groups() {
             let entries = group.entries(tokens.clone()).unwrap_or_else(|| self.extent(index));
             if tokens.is_empty() || entries.is_empty() {
@@ -120,13 +122,15 @@ impl Blocks {
                 )));
             }
             written[index] = blocks;
+            in_use[index] = &self.0[index][..entries.end];
         }
         for overlay in &layout.overlays {
             let [one, other] = overlay.groups;
-            if let Some([a, b]) = overlay.collision(&written[one], &written[other]) {
+            let named = in_use[one].iter().copied().filter(|&id| id != HOLE);
+            if let Some([a, b]) = overlay.collision(named, &written[other]) {
                 return Err(ErrorKind::InvalidBlocks.because(format!(
                     "block {a} of group {one} and block {b} of group {other} share memory, so the \
-                     pull would write a byte twice"
+                     pull would write a byte twice or spoil its prefix"
                 )));
             }
         }

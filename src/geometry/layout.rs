@@ -286,7 +286,8 @@ fn membership(groups: &[Group], layers: usize) -> Result<Vec<usize>> {
         .collect()
 }
 
-/// Finds the planes that share memory, which only those of different groups may.
+/// Finds the planes that share memory, which only those of different groups may. Each pair is listed
+/// both ways round.
 fn overlays(layers: &[Vec<Plane>], membership: &[usize]) -> Result<Vec<Overlay>> {
     let views: Vec<_> = (0..layers.len())
         .flat_map(|layer| layers[layer].iter().map(move |plane| (layer, plane.view)))
@@ -301,9 +302,11 @@ fn overlays(layers: &[Vec<Plane>], membership: &[usize]) -> Result<Vec<Overlay>>
                 "a plane of layer {one} overlaps one of layer {other}, so a pull would write a byte \
                  twice; only different groups may share memory"
             );
-            let overlay = Overlay::new(groups, [*a, *b]);
-            if !overlays.contains(&overlay) {
-                overlays.push(overlay);
+            let mirror = Overlay::new([groups[1], groups[0]], [*b, *a]);
+            for overlay in [Overlay::new(groups, [*a, *b]), mirror] {
+                if !overlays.contains(&overlay) {
+                    overlays.push(overlay);
+                }
             }
         }
     }

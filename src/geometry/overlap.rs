@@ -78,10 +78,14 @@ impl Overlay {
     }
 
     /// A block of each group that share bytes. `second` is sorted.
-    pub fn collision(&self, first: &[u32], second: &[u32]) -> Option<[u32; 2]> {
+    pub fn collision(
+        &self,
+        mut first: impl Iterator<Item = u32>,
+        second: &[u32],
+    ) -> Option<[u32; 2]> {
         let [a, b] = &self.views;
         let b_page = span(&page(b, 0));
-        first.iter().find_map(|&one| {
+        first.find_map(|one| {
             let target = page(a, one as usize);
             let start = |other: u32| b.addr + other as usize * b.strides[0];
             let near = second.partition_point(|&other| start(other) + b_page <= target.addr);

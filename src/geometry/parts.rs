@@ -87,9 +87,14 @@ pub(crate) fn parts(layout: &Layout, wants: &[Want], tokens: Range<usize>) -> Re
 fn rows(view: &View, pages: &Range<usize>) -> Result<Range<usize>> {
     let end = pages.end.saturating_mul(view.shape[2]);
     ensure!(
-        !pages.is_empty() && end <= i32::MAX as usize,
+        !pages.is_empty(),
         InvalidBlocks,
-        "the opaque pages {pages:?} are none, or too many to move"
+        "the pull names no page for an opaque group, whose state would be left out"
+    );
+    ensure!(
+        end <= i32::MAX as usize,
+        InvalidBlocks,
+        "the opaque pages {pages:?} are too many to move"
     );
     Ok(pages.start * view.shape[2]..end)
 }
