@@ -1,0 +1,12 @@
+//! Any geometry to any geometry: drawn requests against a naive reference, and what is refused.
+
+mod bad_pools;
+mod bad_requests;
+mod case;
+mod endings;
+mod engines;
+mod model;
+mod rank;
+mod reference;
+mod relay;
+mod scene;
