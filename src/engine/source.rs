@@ -227,6 +227,9 @@ impl Source {
 // Legs.
 impl Source {
     pub fn open(&mut self, now: Instant, leg: LegId, open: Open, out: &mut Output) {
+        if self.served.contains_key(&leg) || self.early.contains_key(&leg) {
+            return self.refuse(leg, ErrorKind::Protocol.because("a leg was opened twice"), out);
+        }
         match open.request.read() {
             Ok(request) => {
                 self.admit(
@@ -338,7 +341,9 @@ impl Source {
         let Gather { offer, leg, spans, len, payload } = gather;
         self.offers.get_mut(&offer)?.gate.leave();
         self.settle(offer, out);
-        self.served.get_mut(&leg).filter(|_| same_agent)?.gathering -= 1;
+        // A leg that has no copy running is another one, under an id that the agent used again.
+        self.served.get_mut(&leg).filter(|served| same_agent && served.gathering > 0)?.gathering -=
+            1;
         let checksum = checksum.map_err(|error| self.refuse(leg, error, out)).ok()?;
         Some(Chunk { len, payload, contents: Payload::new(&Contents { spans, checksum }) })
     }
