@@ -1,0 +1,71 @@
+//! Version 1 of all that the library sends, byte for byte.
+//!
+//! Released workers and agents speak what the files in `v1` say, so a line's bytes never change. A new
+//! variant gets a new line, and anything else a new version.
+
+mod file;
+mod slots;
+
+use kvferry::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
+use kvferry::wire::local::{Memory, PathPolicy, ToAgent, ToWorker};
+use kvferry::wire::ticket::Ticket;
+use kvferry::wire::{Hello, codec};
+use kvferry::{DType, ErrorKind, Key, PoolAddress, Transport};
+
+#[test]
+fn tickets_and_pool_addresses_keep_their_form() {
+    let golden = include_str!("v1/tickets.txt");
+    for (text, json) in file::lines(file::section(golden, "Ticket")) {
+        let (address, secret): (PoolAddress, String) = serde_json::from_str(json).unwrap();
+        let key = Key::new(secret);
+        assert_eq!(kvferry::ticket(&address, &key), text);
+        assert_eq!(text.parse(), Ok(Ticket { address, key }));
+    }
+    for (text, json) in file::lines(file::section(golden, "PoolAddress")) {
+        let address: PoolAddress = serde_json::from_str(json).unwrap();
+        assert_eq!(address.to_string(), text);
+        assert_eq!(text.parse(), Ok(address));
+    }
+}
+
+#[test]
+fn messages_between_a_worker_and_its_agent_keep_their_form() {
+    let golden = include_str!("v1/local.txt");
+    for hello in file::values::<Hello>(golden, "Hello") {
+        assert_eq!(Hello::default().negotiate(&hello), Ok(1));
+    }
+    file::variants::<ToAgent>(golden, "ToAgent");
+    file::variants::<ToWorker>(golden, "ToWorker");
+    file::variants::<Transport>(golden, "Transport");
+    file::variants::<PathPolicy>(golden, "PathPolicy");
+    file::variants::<Memory>(golden, "Memory");
+}
+
+#[test]
+fn messages_between_two_workers_keep_their_form() {
+    let golden = include_str!("v1/leg.txt");
+    file::values::<Request>(golden, "Request");
+    file::variants::<Reply>(golden, "Reply");
+    file::variants::<Question>(golden, "Question");
+    file::values::<Contents>(golden, "Contents");
+    file::values::<Notice>(golden, "Notice");
+    file::variants::<News>(golden, "News");
+    file::variants::<DType>(golden, "DType");
+}
+
+#[test]
+fn a_frame_starts_with_its_length_and_a_payload_with_its_version() {
+    let mut stream = Vec::new();
+    codec::push_frame(&ToAgent::Status, &mut stream);
+    assert_eq!(stream, [1, 0, 0, 0, 1]);
+    assert_eq!(Payload::new(&Question::Confirm).0, [1, 0]);
+    assert_eq!(Payload(vec![2, 0]).read::<Question>().unwrap_err().kind(), ErrorKind::Incompatible);
+}
+
+#[test]
+fn kinds_of_error_keep_their_numbers_and_names() {
+    let kinds = (0..=u16::MAX).map(|code| (code, ErrorKind::from(code)));
+    let known = kinds.filter(|&(code, kind)| u16::from(kind) == code);
+    let listed: String = known.map(|(code, kind)| format!("{code} {}\n", kind.name())).collect();
+    assert_eq!(listed, include_str!("v1/errors.txt"));
+}
