@@ -32,7 +32,15 @@ pub struct DeviceStorage {
 impl DeviceStorage {
     /// Allocates `len` bytes on the GPU with this CUDA ordinal.
     pub fn new(len: usize, device: u32) -> Result<Self, StorageError> {
-        let backed = whole_pages(len, BLOCK)?;
+        Self::allocate(len, whole_pages(len, BLOCK)?, device)
+    }
+
+    /// Takes no more than `len` bytes, which may share a block with other memory of this process.
+    pub(crate) fn packed(len: usize, device: u32) -> Result<Self, StorageError> {
+        Self::allocate(len, whole_pages(len, 1)?, device)
+    }
+
+    fn allocate(len: usize, backed: usize, device: u32) -> Result<Self, StorageError> {
         // SAFETY: a context is current, and the memory is zeroed below before anything reads it.
         let addr = cuda::with_context(device, || match unsafe { result::malloc_sync(backed) } {
             Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {

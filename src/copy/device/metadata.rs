@@ -50,8 +50,8 @@ impl ChunkedPrefillPageMetadata {
         );
         let _current = Current::enter(device)?;
         Ok(Self {
-            block_table: DeviceStorage::new(block_capacity * ENTRY, device)?,
-            seq_len: DeviceStorage::new(ENTRY, device)?,
+            block_table: DeviceStorage::packed(block_capacity * ENTRY, device)?,
+            seq_len: DeviceStorage::packed(ENTRY, device)?,
             block_capacity,
             uploaded_blocks: 0,
             device,
