@@ -60,3 +60,7 @@ pub use storage::{
 pub use storage::{NixlRegistered, nixl_sys, register_with_nixl};
 pub use wire::local::Transport;
 pub use wire::ticket::{Key, PoolAddress, ticket};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
