@@ -116,7 +116,10 @@ impl<'a> Connection<'a> {
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => false,
                 Err(cause) => {
-                    return self.leaving.take().map_or_else(|| self.lost(cause), |(error, _)| error);
+                    return self
+                        .leaving
+                        .take()
+                        .map_or_else(|| self.lost(cause), |(error, _)| error);
                 }
             };
             let silent = self.heard.elapsed() > SILENCE;

@@ -72,6 +72,8 @@ impl Output {
 pub struct Engine {
     /// The agent, or why there is none.
     agent: Result<Welcome>,
+    /// Whether the agent has asked that nothing new be started.
+    draining: bool,
     /// Counts lost agents. A job from an earlier one answers nobody.
     epoch: u64,
     pools: BTreeMap<PoolId, Pool>,
@@ -96,6 +98,7 @@ impl Engine {
     pub fn new(seed: u64) -> Self {
         Self {
             agent: Err(ErrorKind::AgentUnavailable.because("not connected to an agent yet")),
+            draining: false,
             epoch: 0,
             pools: BTreeMap::new(),
             source: Source::default(),
@@ -111,7 +114,7 @@ impl Engine {
     }
 
     pub fn connected(&mut self, welcome: Welcome) {
-        self.agent = Ok(welcome);
+        (self.agent, self.draining) = (Ok(welcome), false);
     }
 
     /// Ends every offer and pull. Direct reads hold their pulls open until [`Self::disconnected`].
@@ -162,6 +165,11 @@ impl Engine {
             pool.registered,
             AgentUnavailable,
             "the pool is being registered with a new agent; retry"
+        );
+        ensure!(
+            !self.draining,
+            AgentUnavailable,
+            "the agent is shutting down; retry once it is back"
         );
         Ok((pool.clone(), agent))
     }
@@ -240,6 +248,11 @@ impl Engine {
             ToWorker::Ask { leg, question } => source.ask(leg, &question, out),
             ToWorker::Close { leg } => source.close(leg, out),
             ToWorker::Notify { pool, notice } => source.notice(now, pool, &notice, out),
+            ToWorker::Draining => {
+                (self.draining, self.reported) = (true, self.holding());
+                self.out.send(ToAgent::Holding(self.reported));
+                self.out.send(ToAgent::Draining);
+            }
             _ => {}
         }
     }

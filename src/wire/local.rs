@@ -106,6 +106,9 @@ pub enum ToAgent {
         leg: LegId,
         error: Error,
     },
+
+    /// Answers [`ToWorker::Draining`]: the last `Holding` will only fall from now on.
+    Draining,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -175,6 +178,9 @@ pub enum ToWorker {
         pool: PoolId,
         notice: Payload,
     },
+
+    /// The agent leaves once the open offers and pulls have ended, so no more may start.
+    Draining,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
