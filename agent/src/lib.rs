@@ -1,6 +1,17 @@
-pub mod bench;
-pub mod commands;
-pub mod config;
+//! The `kvferry` command. Its interface is the command line: these modules are public only for the
+//! Python package, which carries the command, and for tests. Workers link the `kvferry` crate.
+
+mod bench;
+pub mod cli;
+mod commands;
+mod config;
+mod control;
+#[doc(hidden)]
 pub mod identity;
+#[doc(hidden)]
 pub mod policy;
-pub mod topology;
+#[doc(hidden)]
+pub mod protocol;
+mod server;
+mod topology;
+mod transport;

@@ -11,12 +11,14 @@ mod tests;
 mod tls;
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use ring::hmac;
 
 use self::check::Credentials;
 use self::files::Files;
@@ -64,6 +66,13 @@ impl Identity {
     /// The certificate's subject, such as `CN=node-1`, with control characters escaped.
     pub fn subject(&self) -> String {
         self.credentials.subject.clone()
+    }
+
+    /// A secret that an agent with this key and address derives again after a restart.
+    pub fn restart_key(&self, address: SocketAddr) -> hmac::Key {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, self.files.key.as_bytes());
+        let derived = hmac::sign(&key, format!("stateless resets at {address}").as_bytes());
+        hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref())
     }
 
     /// Takes up renewed files, and returns whether it did. Unchanged files cost three small reads.

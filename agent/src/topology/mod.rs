@@ -95,6 +95,12 @@ impl Topology {
         self.place_host(cpus.as_ref().unwrap_or(&self.allowed_cpus), pid.unwrap_or(0) as usize)
     }
 
+    /// Places the thread that drives an RDMA card. `None` if the card is not on the PCI bus.
+    pub fn place_card(&self, name: &str) -> Option<Placement> {
+        let card = self.cards.iter().find(|card| card.name == name)?;
+        Some(self.near(card.device.numa_node.and_then(|id| self.node(id)), Some(card)))
+    }
+
     fn find_gpu(&self, bus_id: &str) -> Option<usize> {
         // CUDA, NVML and sysfs differ in case and in the width of the domain.
         let numbers = |id: &str| -> Option<Vec<u32>> {

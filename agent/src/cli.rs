@@ -1,0 +1,63 @@
+//! The `kvferry` command line.
+
+use std::ffi::OsString;
+use std::io;
+
+use clap::{CommandFactory, Parser};
+
+use crate::{bench, commands, config, topology};
+
+/// Moves LLM KV caches from prefill workers to decode workers
+#[derive(Debug, Parser)]
+#[command(name = "kvferry", version)]
+enum Command {
+    Agent(config::AgentArgs),
+    Certs(commands::certs::Args),
+    Status(commands::status::Args),
+    Bench(commands::bench::Args),
+    Plan(commands::plan::Args),
+    Topology(topology::Args),
+    /// Print a script that completes this command in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    BenchChild(bench::child::Args),
+}
+
+/// Runs the command, whose name comes first in `args`, and returns its exit status.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Command::try_parse_from(args) {
+        Ok(command) => run(command),
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    let Err(error) = outcome else { return 0 };
+    // Whoever closed the pipe has read enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe)
+    {
+        eprintln!("error: {error:#}");
+    }
+    1
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Agent(args) => commands::agent::run(args),
+        Command::Certs(args) => commands::certs::run(args),
+        Command::Status(args) => commands::status::run(args),
+        Command::Bench(args) => commands::bench::run(args),
+        Command::Plan(args) => commands::plan::run(args),
+        Command::Topology(args) => topology::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "kvferry", &mut script);
+            Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+        }
+        Command::BenchChild(args) => bench::child::run(args),
+    }
+}

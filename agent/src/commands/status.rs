@@ -1,0 +1,144 @@
+//! `kvferry status`: what a running agent holds and moves.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use kvferry::limits::SILENCE;
+use kvferry::wire::Hello;
+use kvferry::wire::codec::{Frames, push_frame};
+use kvferry::wire::local::{ToAgent, ToWorker};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::Status;
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Show a running agent's transfers, workers and peers
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The agent's socket [default: as for `kvferry agent`]
+    #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
+    socket: Option<PathBuf>,
+
+    /// Print JSON; with --watch, one object a line
+    #[arg(long)]
+    json: bool,
+
+    /// Show it again every second, with rates
+    #[arg(long)]
+    watch: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let socket = args.socket.unwrap_or_else(kvferry::default_socket_path);
+    let (mut out, mut last) = (io::stdout().lock(), None);
+    loop {
+        let json = fetch_json(&socket)?;
+        if args.json {
+            writeln!(out, "{json}")?;
+        } else {
+            let status = serde_json::from_str(&json)?;
+            let clear = if args.watch && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+            writeln!(out, "{clear}{}", render(&status, last.as_ref()))?;
+            last = Some((status, Instant::now()));
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        std::thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+/// The status of the agent on `socket`, as it words it.
+pub fn fetch_json(socket: &Path) -> Result<String> {
+    let mut stream = UnixStream::connect(socket).with_context(|| {
+        format!(
+            "no agent answers on {}; start one with `kvferry agent`, or name its --socket",
+            socket.display()
+        )
+    })?;
+    let mut ask = || {
+        stream.set_read_timeout(Some(SILENCE))?;
+        let (mut bytes, mut frames) = (Vec::new(), Frames::default());
+        push_frame(&Hello::default(), &mut bytes);
+        push_frame(&ToAgent::Status, &mut bytes);
+        stream.write_all(&bytes)?;
+        Hello::default().negotiate(&receive(&mut stream, &mut frames)?)?;
+        loop {
+            match receive(&mut stream, &mut frames)? {
+                ToWorker::Status(json) => return Ok(json),
+                ToWorker::Goodbye(error) => bail!(error),
+                _ => {}
+            }
+        }
+    };
+    ask().with_context(|| format!("the agent on {} gives no status", socket.display()))
+}
+
+fn receive<T: DeserializeOwned>(stream: &mut UnixStream, frames: &mut Frames) -> Result<T> {
+    loop {
+        if let Some(message) = frames.pop()? {
+            return Ok(message);
+        }
+        let mut bytes = [0; 16 << 10];
+        let len = stream.read(&mut bytes).context("it is frozen or overloaded")?;
+        ensure!(len > 0, "it closed the connection");
+        frames.extend(&bytes[..len]);
+    }
+}
+
+fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
+    let size = |bytes| ByteSize(bytes).display().si().to_string();
+    let moved = |of: fn(&Status) -> u64| {
+        let rate = last.map(|(before, then)| {
+            let rate = of(status).saturating_sub(of(before)) as f64 / then.elapsed().as_secs_f64();
+            format!(" ({}/s)", size(rate as u64))
+        });
+        size(of(status)) + &rate.unwrap_or_default()
+    };
+    let Status { version, address, transport, offers, pulls, held_blocks, .. } = status;
+    let Status { slots_in_use, lent_segments, quarantined_segments, .. } = status;
+    let mut text = format!(
+        "kvferry {version} at {address}, over {transport}{}\n\
+         open:  {offers} offers and {pulls} pulls, holding {held_blocks} blocks\n\
+         moved: {} sent, {} received\n\
+         rings: {}; {slots_in_use} slots in use, {lent_segments} segments lent, {quarantined_segments} quarantined\n",
+        if status.draining { ", draining" } else { "" },
+        moved(|status| status.bytes_sent),
+        moved(|status| status.bytes_received),
+        size(status.ring_bytes),
+    );
+    if status.stranded_bytes > 0 {
+        let stranded = size(status.stranded_bytes);
+        text += &format!(
+            "{stranded} of GPU memory is kept from lost peers, until the agent restarts\n"
+        );
+    }
+
+    let workers = status.worker_details.iter().map(|worker| {
+        let rings = worker.rings.iter().map(|ring| format!("{} {}", size(ring.bytes), ring.memory));
+        let pid = worker.pid.map_or("?".into(), |pid| pid.to_string());
+        let counts = [worker.pools, worker.offers, worker.pulls].map(|count| count.to_string());
+        [&[pid][..], &counts, &[rings.collect::<Vec<_>>().join("\n").replace('\x1b', " ")]].concat()
+    });
+    let peers = status.peer_details.iter().map(|peer| {
+        vec![peer.address.to_string(), size(peer.bytes_sent), size(peer.bytes_received)]
+    });
+    text + &table(&["worker", "pools", "offers", "pulls", "rings"], workers)
+        + &table(&["peer", "sent", "received"], peers)
+}
+
+fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {
+    if rows.len() == 0 {
+        return format!("\nno {}s\n", header[0]);
+    }
+    format!(
+        "\n{}\n",
+        Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
+    )
+}

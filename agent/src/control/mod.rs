@@ -1,0 +1,161 @@
+//! QUIC between agents: the endpoint, its links, and the bytes of the `quic` transport.
+
+pub mod bulk;
+mod greeting;
+mod link;
+mod loss;
+
+use std::cell::{Cell, RefCell};
+use std::net::{SocketAddr, UdpSocket};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kvferry::limits::{HEARTBEAT, SILENCE};
+use kvferry::{Error, ErrorKind, Transport};
+use nix::sys::socket::{setsockopt, sockopt};
+use quinn::{
+    ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
+};
+
+pub use self::link::{Link, dial};
+use crate::identity::Identity;
+use crate::protocol::peer::Greeting;
+use crate::server::Hub;
+
+/// Handshakes at which a caller must first prove that it receives at its address.
+const UNPROVEN_HANDSHAKES: usize = 32;
+/// Handshakes at which callers are refused.
+const HANDSHAKES: usize = 512;
+/// Strangers decide how often a handshake fails, so only one failure in this time is logged.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+/// quinn sends ten datagrams in one call, and the kernel takes 64 KiB in one.
+const LARGEST_DATAGRAM: u16 = 6500;
+/// Room for the bursts of a few slots. Without privilege the kernel caps it at `net.core.rmem_max`.
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+/// Slots that one peer may be writing at once over `quic`.
+const BULK_STREAMS: u32 = 256;
+
+/// This agent's QUIC endpoint.
+pub struct Control {
+    endpoint: Endpoint,
+    greeting: Greeting,
+    identity: RefCell<Identity>,
+    handshakes: Cell<usize>,
+    complained: Cell<Option<Instant>>,
+}
+
+impl Control {
+    pub fn bind(listen: SocketAddr) -> Result<UdpSocket> {
+        UdpSocket::bind(listen).with_context(|| {
+            format!(
+                "cannot listen on {listen}; give --listen a free port on an address of this node"
+            )
+        })
+    }
+
+    pub fn new(socket: UdpSocket, identity: Identity, greeting: Greeting) -> Result<Self> {
+        // A restarted agent derives the same key, so it can tell its old peers at once that their
+        // connections are gone, where they would otherwise wait for a timeout.
+        let mut config = EndpointConfig::new(Arc::new(identity.restart_key(greeting.address)));
+        config
+            .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
+            .min_reset_interval(Duration::from_millis(1));
+        if greeting.transport == Transport::Quic {
+            config.max_udp_payload_size(LARGEST_DATAGRAM)?;
+            setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES)
+                .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES))?;
+        }
+        let endpoint = Endpoint::new(config, None, socket, Arc::new(quinn::TokioRuntime))?;
+        let (identity, handshakes, complained) = (identity.into(), 0.into(), None.into());
+        let control = Self { endpoint, greeting, identity, handshakes, complained };
+        control.serve_identity();
+        Ok(control)
+    }
+
+    /// `streams` is how many the other side may open.
+    fn settings(&self, streams: u32) -> TransportConfig {
+        let mut discovery = MtuDiscoveryConfig::default();
+        discovery.upper_bound(LARGEST_DATAGRAM);
+        let mut settings = TransportConfig::default();
+        settings
+            .max_idle_timeout(SILENCE.try_into().ok())
+            // Peers share a data centre. The default would make one lost packet cost a dial a second.
+            .initial_rtt(Duration::from_millis(20))
+            .max_concurrent_bidi_streams(streams.into())
+            .max_concurrent_uni_streams(0u32.into())
+            .datagram_receive_buffer_size(None)
+            .mtu_discovery_config((self.greeting.transport == Transport::Quic).then_some(discovery))
+            // Credits bound the slots in flight. A shared window would let them hold up control.
+            .send_window(u64::MAX)
+            .stream_receive_window((4u32 << 20).into())
+            .send_fairness(false);
+        settings
+    }
+
+    fn client_config(&self) -> ClientConfig {
+        let bulk = if self.greeting.transport == Transport::Quic { BULK_STREAMS } else { 0 };
+        let mut settings = self.settings(bulk);
+        settings.keep_alive_interval(Some(HEARTBEAT));
+        let mut config = ClientConfig::new(self.identity.borrow().client_config());
+        config.transport_config(settings.into());
+        config
+    }
+
+    fn serve_identity(&self) {
+        let mut config = ServerConfig::with_crypto(self.identity.borrow().server_config());
+        config
+            .transport_config(self.settings(1).into())
+            .migration(false)
+            .max_incoming(HANDSHAKES)
+            .incoming_buffer_size(64 << 10);
+        self.endpoint.set_server_config(Some(config));
+    }
+
+    /// Takes up renewed files. Open links are not affected.
+    pub fn reload_identity(&self) {
+        let reloaded = self.identity.borrow_mut().reload();
+        match reloaded {
+            Ok(true) => {
+                self.serve_identity();
+                tracing::info!(
+                    subject = self.identity.borrow().subject(),
+                    "took up a renewed identity"
+                );
+            }
+            Ok(false) => {}
+            Err(error) => tracing::error!("{error:#}"),
+        }
+    }
+
+    /// Admits peers until the endpoint is closed.
+    pub async fn accept(self: Rc<Self>, hub: Hub) {
+        while let Some(incoming) = self.endpoint.accept().await {
+            let handshakes = self.handshakes.get();
+            if handshakes >= UNPROVEN_HANDSHAKES && !incoming.remote_address_validated() {
+                drop(incoming.retry());
+            } else if handshakes >= HANDSHAKES {
+                incoming.refuse();
+            } else {
+                self.handshakes.set(handshakes + 1);
+                tokio::task::spawn_local(link::answer(self.clone(), hub.clone(), incoming));
+            }
+        }
+    }
+
+    fn complain(&self, error: &Error) {
+        if self.complained.get().is_none_or(|last| last.elapsed() > COMPLAINT_INTERVAL) {
+            self.complained.set(Some(Instant::now()));
+            tracing::warn!(error = ?error.to_string(), "refused a caller");
+        }
+    }
+
+    /// Tells every peer that this agent is leaving.
+    pub async fn close(&self) {
+        let (code, reason) = loss::farewell(&ErrorKind::Closed.because("it has shut down"));
+        self.endpoint.close(code, &reason);
+        // The packets leave at once. Waiting longer would only be for repeating them.
+        let _ = tokio::time::timeout(Duration::from_millis(50), self.endpoint.wait_idle()).await;
+    }
+}

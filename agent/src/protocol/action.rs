@@ -1,0 +1,124 @@
+//! What the protocol asks of the world around it, and what it is told in return.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry::wire::SegmentId;
+use kvferry::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
+use kvferry::{Error, ErrorKind};
+
+use super::peer::{Remote, ToSink, ToSource};
+use super::{LinkId, OrderId, ReadId, WorkerId};
+
+#[derive(Debug)]
+pub enum Action {
+    ToWorker(WorkerId, ToWorker),
+    /// Closes the worker's socket, which tells it that nothing writes to its pools any more.
+    HangUp(WorkerId),
+    /// Answer with `link_up` or `link_down`. Messages for the link wait until then.
+    Dial(LinkId, SocketAddr),
+    ToSource(LinkId, ToSource),
+    ToSink(LinkId, ToSink),
+    /// Closes the link, tells the peer why, and gives up its writes.
+    Close(LinkId, Error),
+    /// Answer with `allocated`.
+    Allocate(Order),
+    /// With `quarantined`, a peer may still write to the segment, and that must land harmlessly.
+    Free {
+        segment: SegmentId,
+        quarantined: bool,
+    },
+    /// Answer with `written`, unless the link goes down first.
+    Write(Write),
+    /// Always answer with `drained`, and only once nothing of it can land.
+    Read(Read),
+    Measured(Measure),
+}
+
+/// Memory to make or map for a worker: all of it or none.
+#[derive(Clone, Debug)]
+pub struct Order {
+    pub id: OrderId,
+    pub place: Place,
+    pub segments: Vec<(SegmentId, Purpose)>,
+}
+
+/// Whose memory a ring serves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub worker: WorkerId,
+    pub pid: Option<u32>,
+    pub gpu: Option<Gpu>,
+    /// Why the worker cannot use a ring on its GPU.
+    pub host_ring: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Purpose {
+    Send,
+    Receive,
+    /// A region of the worker's own pool.
+    Import(Memory, u64),
+}
+
+/// One item of an [`Order`], made.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub remote: Remote,
+    pub slots: u32,
+    pub slot_len: usize,
+    pub memory: Memory,
+    /// What and where it is, for `kvferry status`.
+    pub backing: String,
+}
+
+impl Segment {
+    pub(super) fn announcement(&self, place: &Place) -> ToWorker {
+        let Self { ref remote, slots, slot_len, ref memory, .. } = *self;
+        let (memory, gpu) = (memory.clone(), place.gpu.clone());
+        ToWorker::Segment { id: remote.id, memory, gpu, slots, slot_len }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Write {
+    pub link: LinkId,
+    /// The send slot, which also names the write.
+    pub from: Slot,
+    pub to: Arc<Remote>,
+    pub index: u32,
+    pub offset: usize,
+    pub len: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Read {
+    pub id: ReadId,
+    pub link: LinkId,
+    pub from: Arc<[Remote]>,
+    pub to: Vec<SegmentId>,
+    /// Each lies inside its regions.
+    pub runs: Vec<Run>,
+}
+
+/// Something for the metrics. A peer is named by the address in its tickets.
+#[derive(Clone, Copy, Debug)]
+pub enum Measure {
+    Sent(SocketAddr, u64),
+    Received(SocketAddr, u64),
+    Failed(Option<SocketAddr>, ErrorKind),
+    Took(Stage, Duration),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stage {
+    /// From asking a worker to fill a slot until it has.
+    Gather,
+    /// One slot's write.
+    Wire,
+    /// From handing a worker a slot until it gives it back.
+    Scatter,
+    /// A pull's leg, from its opening to its closing.
+    Leg,
+}

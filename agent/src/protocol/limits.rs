@@ -1,0 +1,47 @@
+//! The agent's limits and intervals. Each limit is well above real use; docs/guarantees.md lists them.
+
+use std::time::Duration;
+
+/// Connections on the Unix socket.
+pub const WORKERS: usize = 1024;
+pub const POOLS_PER_WORKER: usize = 256;
+/// A worker has a ring for host memory, and one for each GPU.
+pub const RINGS_PER_WORKER: usize = 32;
+/// Separate allocations in a pool on the direct path, whose descriptions must fit one frame.
+pub const DIRECT_REGIONS: usize = 256;
+/// Open legs of one worker's pulls, and likewise of one peer's.
+pub const LEGS: usize = 65_536;
+/// Direct reads that one leg may have running.
+pub const READS_PER_LEG: u32 = 256;
+/// Segments that one peer may have lent.
+pub const LOANS_PER_LINK: usize = 4096;
+/// Agents that this one pulls from, and likewise that pull from it.
+pub const PEERS: usize = 4096;
+/// Dials in progress. Notices may start only half, so that junk tickets to decline stop no pull.
+pub const DIALS: usize = 256;
+/// Releases, declines and renewals that wait for one peer.
+pub const NOTICES_PER_PEER: usize = 32_768;
+/// The same for all peers together.
+pub const NOTICES: usize = 262_144;
+pub const NOTICE_BYTES: usize = 256;
+/// Unsent bytes at which a worker or peer is given no new request.
+pub const CONGESTED_BYTES: usize = 8 << 20;
+/// Unsent bytes at which it is cut off.
+pub const BACKLOG_BYTES: usize = 64 << 20;
+
+/// How often timers are looked at: half a heartbeat.
+pub const TICK: Duration = Duration::from_millis(250);
+/// A segment is kept this long after its last use, so that the next pull starts with no round trip.
+pub const LOAN_IDLE: Duration = Duration::from_secs(1);
+/// A busy lane keeps a recalled segment this long, so that taking turns costs little of its time.
+pub const LOAN_TURN: Duration = Duration::from_millis(20);
+/// A write that takes this long has lost its data path, although the control connection lives.
+pub const WRITE_STALL: Duration = Duration::from_secs(15);
+/// Longer than any write, which is all that an honest peer waits for before it returns a segment.
+pub const RECALL_STALL: Duration = Duration::from_secs(20);
+/// An unused link is closed, since its keep-alives would otherwise grow with the cluster.
+pub const LINK_IDLE: Duration = Duration::from_secs(120);
+/// How often an absent peer is dialled for the sake of notices.
+pub const NOTICE_RETRY: Duration = Duration::from_secs(1);
+/// Twice the default lease. An offer that hears nothing still ends with its lease.
+pub const NOTICE_LIFE: Duration = Duration::from_secs(60);

@@ -1,0 +1,231 @@
+//! The agent's protocol logic, with no I/O, clock or threads.
+//!
+//! Events go in with the time, and [`Action`]s come out. The agent knows no geometry and no key: it
+//! relays what the two libraries say, and decides only which slot goes where, and when.
+
+mod action;
+mod borrowed;
+mod context;
+mod lender;
+pub mod limits;
+pub mod peer;
+mod pools;
+mod pump;
+mod receiver;
+mod routes;
+mod sender;
+mod status;
+mod workers;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use kvferry::wire::local::{Slot, ToWorker, Welcome};
+use kvferry::{Error, Result};
+
+pub use self::action::{Action, Measure, Order, Place, Purpose, Read, Segment, Stage, Write};
+use self::context::{Context, Link};
+use self::peer::{ToSink, ToSource};
+use self::pools::Pools;
+use self::receiver::Receiver;
+use self::routes::Routes;
+use self::sender::Sender;
+pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
+use self::workers::Worker;
+use crate::policy::DialPolicy;
+
+kvferry::ids! {
+    /// A connection on the Unix socket.
+    WorkerId;
+    /// A connection to another agent.
+    LinkId;
+    RingId;
+    OrderId;
+    ReadId;
+}
+
+impl LinkId {
+    /// Joins the agent to itself. Its messages never leave the [`Core`]; its writes are copies.
+    pub const LOCAL: Self = Self(0);
+}
+
+/// One agent's whole state.
+#[derive(Debug)]
+pub struct Core {
+    welcome: Welcome,
+    workers: BTreeMap<WorkerId, Worker>,
+    pools: Pools,
+    sender: Sender,
+    receiver: Receiver,
+    cx: Context,
+    last_worker: WorkerId,
+    next_tick: Instant,
+    draining: bool,
+}
+
+impl Core {
+    pub fn new(now: Instant, welcome: Welcome, policy: DialPolicy) -> Self {
+        Self {
+            workers: BTreeMap::new(),
+            pools: Pools::default(),
+            sender: Sender::default(),
+            receiver: Receiver::new(Routes::new(welcome.address, policy)),
+            cx: Context::new(now, welcome.address),
+            last_worker: WorkerId::default(),
+            next_tick: now,
+            draining: false,
+            welcome,
+        }
+    }
+
+    /// The next thing to do. Call it until it returns `None` after any events.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        loop {
+            if let Some((link, error)) = self.cx.doomed.pop_front() {
+                self.close_link(link, error);
+                continue;
+            }
+            if self.cx.actions.is_empty() {
+                self.sender.pump.run(&mut self.cx);
+                self.pools.sweep(&mut self.cx);
+            }
+            let now = self.cx.now;
+            match self.cx.actions.pop_front()? {
+                Action::ToSource(LinkId::LOCAL, message) => {
+                    self.handle_sink(now, LinkId::LOCAL, message);
+                }
+                Action::ToSink(LinkId::LOCAL, message) => {
+                    self.handle_source(now, LinkId::LOCAL, message);
+                }
+                Action::ToSource(link, _)
+                | Action::ToSink(link, _)
+                | Action::Write(Write { link, .. })
+                    if !self.cx.links.contains_key(&link) => {}
+                action => return Some(action),
+            }
+        }
+    }
+
+    /// An authenticated peer has dialled this agent. `None` if there are too many.
+    pub fn link_accepted(&mut self, address: SocketAddr) -> Option<LinkId> {
+        let link = (self.cx.links.len() <= 2 * limits::PEERS).then(|| self.cx.last_link.fresh())?;
+        self.cx.links.insert(link, Link::new(address, true));
+        Some(link)
+    }
+
+    /// A dialled peer has been authenticated, and has greeted.
+    pub fn link_up(&mut self, now: Instant, link: LinkId) {
+        self.cx.now = now;
+        if let Some(link) = self.cx.links.get_mut(&link) {
+            link.up = true;
+            self.receiver.lender.serve_all(&mut self.cx);
+        }
+    }
+
+    /// The link is lost, or was never made. `refused` means that the peer's host has said so, as it
+    /// does after a restart, so that what the peer has not answered is worth asking again.
+    pub fn link_down(&mut self, now: Instant, link: LinkId, error: &Error, refused: bool) {
+        self.cx.now = now;
+        let Some(&Link { address, up, .. }) = self.cx.links.get(&link) else { return };
+        self.sender.link_down(link, &mut self.cx);
+        self.receiver.link_down((link, address), error, refused && up, &mut self.cx);
+        self.cx.links.remove(&link);
+    }
+
+    fn close_link(&mut self, link: LinkId, error: Error) {
+        if link != LinkId::LOCAL && self.cx.links.contains_key(&link) {
+            self.cx.act(Action::Close(link, error.clone()));
+            self.link_down(self.cx.now, link, &error, false);
+        }
+    }
+
+    /// Whether the link has more unsent than [`limits::CONGESTED_BYTES`].
+    pub fn link_congested(&mut self, link: LinkId, congested: bool) {
+        if let Some(link) = self.cx.links.get_mut(&link) {
+            link.congested = congested;
+        }
+    }
+
+    /// A message from a peer that has dialled this agent.
+    pub fn handle_sink(&mut self, now: Instant, link: LinkId, message: ToSource) {
+        self.on_link(now, link, |core| {
+            core.sender.handle(link, message, &core.pools, &mut core.cx)
+        });
+    }
+
+    /// A message from a peer that this agent has dialled.
+    pub fn handle_source(&mut self, now: Instant, link: LinkId, message: ToSink) {
+        self.on_link(now, link, |core| core.receiver.handle(link, message, &mut core.cx));
+    }
+
+    /// Takes an event of a link that is still open. An error closes the link before its next event.
+    fn on_link(&mut self, now: Instant, link: LinkId, event: impl FnOnce(&mut Self) -> Result<()>) {
+        self.cx.now = now;
+        if self.cx.is_up(link)
+            && let Err(error) = event(self)
+        {
+            self.close_link(link, error);
+        }
+    }
+
+    /// Whether the peer may now write `len` bytes to the slot, for a transport that can be told no.
+    pub fn check_write(&self, link: LinkId, slot: Slot, len: usize) -> Result<()> {
+        self.receiver.lender.granted(link, slot, len).map(drop)
+    }
+
+    /// After a failed write nobody knows what has landed or will, so the link goes with it.
+    pub fn written(&mut self, now: Instant, link: LinkId, slot: Slot, outcome: Result<()>) {
+        self.cx.now = now;
+        match outcome {
+            Ok(()) => self.sender.pump.written(link, slot, &mut self.cx),
+            Err(error) if link == LinkId::LOCAL => {
+                self.sender.write_failed(slot, error, &mut self.cx);
+            }
+            Err(error) => self.close_link(link, error),
+        }
+    }
+
+    /// A direct read has ended, with the bytes that it brought.
+    pub fn drained(&mut self, now: Instant, read: ReadId, bytes: Result<u64>) {
+        self.cx.now = now;
+        if let Some(worker) = self.receiver.drained(read, bytes, &mut self.cx) {
+            self.hang_up_if_done(worker);
+        }
+    }
+
+    pub fn poll_timeout(&self) -> Instant {
+        self.next_tick
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.cx.now = now;
+        let Some(late) = now.checked_duration_since(self.next_tick) else { return };
+        self.next_tick = now + limits::TICK;
+        self.watch_workers(late);
+        let idle = if self.draining { Duration::ZERO } else { limits::LOAN_IDLE };
+        self.sender.pump.borrowed.expire(idle, now);
+        self.sender.pump.tick(&mut self.cx);
+        self.receiver.tick(&mut self.cx);
+        if self.draining && self.receiver.legs() == 0 {
+            self.receiver.lender.recall_all(&mut self.cx);
+        }
+    }
+
+    /// From now on workers start nothing new, and what is open goes on.
+    pub fn drain(&mut self) {
+        self.draining = true;
+        for (&id, _) in self.workers.iter().filter(|(_, worker)| worker.is_attached()) {
+            self.cx.tell_worker(id, ToWorker::Draining);
+        }
+    }
+
+    /// Whether the agent drains, and can leave with no loss to anybody.
+    pub fn is_drained(&self) -> bool {
+        self.draining
+            && self.workers.values().all(Worker::is_drained)
+            && self.sender.legs() + self.receiver.legs() + self.receiver.lender.lent() == 0
+            && self.sender.pump.borrowed.is_empty()
+            && !self.receiver.routes.is_delivering(&self.cx)
+    }
+}

@@ -1,0 +1,125 @@
+//! Messages between two agents, after the [`Hello`](kvferry::wire::Hello)s and the [`Greeting`]s.
+//!
+//! The pulling agent dials, so a link has one source and one sink for life.
+
+use std::net::SocketAddr;
+
+use kvferry::wire::leg::Payload;
+use kvferry::wire::local::{Chunk, Open, Slot};
+use kvferry::wire::{LegId, PoolId, SegmentId};
+use kvferry::{Error, Transport};
+use serde::{Deserialize, Serialize};
+
+use super::RingId;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Greeting {
+    /// The address in this agent's tickets.
+    pub address: SocketAddr,
+    pub transport: Transport,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToSource {
+    Open {
+        leg: LegId,
+        ring: RingId,
+        open: Open,
+    },
+    Start {
+        leg: LegId,
+    },
+    Ask {
+        leg: LegId,
+        question: Payload,
+    },
+    /// Ends every leg, refused or not. No direct read of it is running.
+    Close {
+        leg: LegId,
+    },
+    /// Grants the slots whose bits are set in `free`. The others follow as credits.
+    Lend {
+        lane: Lane,
+        segment: Remote,
+        slots: u32,
+        slot_len: usize,
+        free: u32,
+    },
+    /// Grants a slot again.
+    Credit {
+        slot: Slot,
+    },
+    /// Another lane is waiting for the segment.
+    Recall {
+        segment: SegmentId,
+    },
+    /// Repeated on later links until it is noted.
+    Notify {
+        id: u64,
+        pool: PoolId,
+        notice: Payload,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToSink {
+    Reply {
+        leg: LegId,
+        reply: Payload,
+    },
+    /// The source pool's memory, before the first reply of a leg that may read it directly.
+    Regions {
+        leg: LegId,
+        regions: Vec<Remote>,
+    },
+    Refuse {
+        leg: LegId,
+        error: Error,
+    },
+    /// The lane has bytes to send, and no segment.
+    Need {
+        lane: Lane,
+    },
+    /// The write is complete at the sink.
+    Filled {
+        leg: LegId,
+        slot: Slot,
+        chunk: Chunk,
+    },
+    /// No write to the segment is running, and none will start.
+    Return {
+        segment: SegmentId,
+    },
+    Noted {
+        id: u64,
+    },
+}
+
+/// The legs of a link that run from one pool to one ring. They share one lent segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lane {
+    pub source: PoolId,
+    pub ring: RingId,
+}
+
+/// An agent's memory, as its peers name it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Remote {
+    pub id: SegmentId,
+    pub len: u64,
+    /// `None` if the transport is not NIXL's.
+    pub nixl: Option<NixlAccess>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NixlAccess {
+    /// The NIXL agent's name, which no other incarnation has.
+    pub name: String,
+    #[serde(with = "serde_bytes")]
+    pub connection: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    pub registration: Vec<u8>,
+    pub addr: u64,
+    /// The owner's ordinal of the GPU, for device memory.
+    pub device: Option<u32>,
+}

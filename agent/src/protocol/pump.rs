@@ -1,0 +1,294 @@
+//! Decides which leg fills which send slot next, and where that slot is written.
+//!
+//! A leg gets a send slot only together with a granted slot at its sink, and only for bytes that are
+//! ready. So no send slot ever waits for a peer's worker or for a prefill.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvferry::wire::local::{Chunk, Slot, ToWorker};
+use kvferry::wire::{LegId, SegmentId};
+use kvferry::{ErrorKind, Result};
+
+use super::action::{Segment, Stage, Write};
+use super::borrowed::Borrowed;
+use super::context::{Context, relayable, require, violation};
+use super::peer::{Lane, ToSink};
+use super::{Action, LinkId, RingId, WorkerId, limits};
+
+pub(super) type LaneId = (LinkId, Lane);
+
+/// The highest priority goes first, and within it the leg that has waited longest.
+type Turn = (Reverse<i8>, u64, LegId);
+
+#[derive(Debug, Default)]
+pub(super) struct Pump {
+    rings: BTreeMap<RingId, Ring>,
+    flows: BTreeMap<LegId, Flow>,
+    /// The legs that want a slot. No lane's set is empty.
+    queues: BTreeMap<LaneId, BTreeSet<Turn>>,
+    flights: BTreeMap<Slot, Flight>,
+    pub borrowed: Borrowed,
+    last_turn: u64,
+}
+
+#[derive(Debug)]
+struct Ring {
+    /// `None` once the ring only waits for its last writes.
+    worker: Option<WorkerId>,
+    segment: SegmentId,
+    slots: usize,
+    slot_len: usize,
+    /// A stack, so that the slot that is still in the cache is used first.
+    free: Vec<u32>,
+    used_by: BTreeMap<LinkId, usize>,
+}
+
+/// How much of a leg is still to be sent.
+#[derive(Debug)]
+pub(super) struct Flow {
+    lane: LaneId,
+    ring: RingId,
+    /// The sink's name for the leg.
+    theirs: LegId,
+    priority: i8,
+    started: bool,
+    /// `None` until the worker has said. An eager leg is given one slot on the chance.
+    ready: Option<u64>,
+    /// Bytes that have been gathered, and room in the slots that are being filled.
+    assigned: u64,
+    /// Whether the worker has left a slot unused since it last said what is ready.
+    dry: bool,
+    turn: Option<Turn>,
+}
+
+impl Flow {
+    pub fn new(lane: LaneId, ring: RingId, theirs: LegId, priority: i8, started: bool) -> Self {
+        let (ready, assigned, dry, turn) = (None, 0, false, None);
+        Self { lane, ring, theirs, priority, started, ready, assigned, dry, turn }
+    }
+}
+
+/// A send slot in use, and the slot at the sink that is kept for it.
+#[derive(Debug)]
+struct Flight {
+    ring: RingId,
+    leg: LegId,
+    lane: LaneId,
+    index: u32,
+    capacity: usize,
+    /// What was ready when the worker was asked.
+    ready: Option<u64>,
+    since: Instant,
+    /// `None` while the worker fills the slot.
+    chunk: Option<Chunk>,
+}
+
+impl Pump {
+    pub fn slots_in_use(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub fn add_ring(&mut self, id: RingId, worker: WorkerId, segment: &Segment) {
+        let ring = Ring {
+            worker: Some(worker),
+            segment: segment.remote.id,
+            slots: segment.slots as usize,
+            slot_len: segment.slot_len,
+            free: (0..segment.slots).rev().collect(),
+            used_by: BTreeMap::new(),
+        };
+        self.rings.insert(id, ring);
+    }
+
+    /// The ring's legs must have been removed.
+    pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
+        let Some(ring) = self.rings.get_mut(&id) else { return };
+        ring.worker = None;
+        self.land_where(|flight| flight.ring == id && flight.chunk.is_none(), cx);
+        self.free_if_done(id, cx);
+    }
+
+    pub fn add(&mut self, leg: LegId, flow: Flow) {
+        self.flows.insert(leg, flow);
+        self.update(leg, |_| {});
+    }
+
+    pub fn remove(&mut self, leg: LegId) {
+        self.update(leg, |flow| flow.started = false);
+        self.flows.remove(&leg);
+    }
+
+    pub fn start(&mut self, leg: LegId) {
+        self.update(leg, |flow| flow.started = true);
+    }
+
+    pub fn ready(&mut self, leg: LegId, bytes: u64) {
+        self.update(leg, |flow| (flow.ready, flow.dry) = (Some(bytes), false));
+    }
+
+    /// Changes a flow, and puts it in or out of its queue.
+    fn update(&mut self, leg: LegId, change: impl FnOnce(&mut Flow)) {
+        let Some(flow) = self.flows.get_mut(&leg) else { return };
+        change(flow);
+        let wants = flow.started && !flow.dry && flow.assigned < flow.ready.unwrap_or(1);
+        if wants && flow.turn.is_none() {
+            self.last_turn += 1;
+            let turn = *flow.turn.insert((Reverse(flow.priority), self.last_turn, leg));
+            self.queues.entry(flow.lane).or_default().insert(turn);
+        } else if let Some(turn) = flow.turn.take_if(|_| !wants) {
+            dequeue(&mut self.queues, flow.lane, turn);
+        }
+    }
+
+    /// Hands out every slot that can be handed out, and gives back what was recalled.
+    pub fn run(&mut self, cx: &mut Context) {
+        while let Some((turn, lane)) = self.next(cx.now) {
+            dequeue(&mut self.queues, lane, turn);
+            self.fill(turn.2, cx);
+        }
+        self.borrowed.settle(|lane| self.queues.contains_key(lane), cx);
+        for &lane in self.queues.keys() {
+            self.borrowed.need(lane, cx);
+        }
+    }
+
+    fn next(&self, now: Instant) -> Option<(Turn, LaneId)> {
+        let heads = self.queues.iter().filter_map(|(lane, queue)| Some((*queue.first()?, *lane)));
+        let can_go = |((_, _, leg), lane): &(Turn, LaneId)| {
+            let ring = &self.rings[&self.flows[leg].ring];
+            // Half for each peer, so that a frozen one starves no other.
+            let within_share = ring.used_by.get(&lane.0).is_none_or(|used| 2 * used < ring.slots);
+            !ring.free.is_empty() && within_share && self.borrowed.has_credit(lane, now)
+        };
+        heads.filter(can_go).min()
+    }
+
+    fn fill(&mut self, leg: LegId, cx: &mut Context) {
+        let flow = &self.flows[&leg];
+        let ring = self.rings.get_mut(&flow.ring).expect("a leg's ring is open");
+        let worker = ring.worker.expect("a leg's ring is open");
+        let slot = Slot { segment: ring.segment, index: ring.free.pop().expect("`next` saw one") };
+        *ring.used_by.entry(flow.lane.0).or_default() += 1;
+        let (index, slot_len) = self.borrowed.reserve(&flow.lane);
+        let capacity = slot_len.min(ring.slot_len);
+        let (ring, lane, ready, since) = (flow.ring, flow.lane, flow.ready, cx.now);
+        self.flights
+            .insert(slot, Flight { ring, leg, lane, index, capacity, ready, since, chunk: None });
+        cx.tell_worker(worker, ToWorker::Fill { leg, slot, capacity });
+        self.update(leg, |flow| {
+            flow.turn = None;
+            flow.assigned += capacity as u64;
+        });
+    }
+
+    pub fn filled(
+        &mut self,
+        worker: WorkerId,
+        slot: Slot,
+        chunk: Option<Chunk>,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let theirs = |flight: &&mut Flight| {
+            flight.chunk.is_none() && self.rings[&flight.ring].worker == Some(worker)
+        };
+        let flight = self.flights.get_mut(&slot).filter(theirs);
+        let flight =
+            flight.ok_or_else(|| violation("a slot was filled that was not handed out"))?;
+        if let Some(Chunk { len, payload, contents }) = &chunk {
+            require((1..=*len).contains(payload) && *len <= flight.capacity, "a slot overflows")?;
+            relayable(contents.0.len())?;
+            cx.took(Stage::Gather, std::mem::replace(&mut flight.since, cx.now));
+        }
+        let (leg, ready, unused) = (flight.leg, flight.ready, chunk.is_none());
+        let spare = (flight.capacity - chunk.as_ref().map_or(0, |chunk| chunk.payload)) as u64;
+        match chunk.filter(|_| self.flows.contains_key(&leg)) {
+            Some(chunk) => {
+                let (to, offset) = self.borrowed.target(&flight.lane, flight.index);
+                let (link, index, len) = (flight.lane.0, flight.index, chunk.len);
+                let to = Arc::clone(to);
+                cx.act(Action::Write(Write { link, from: slot, to, index, offset, len }));
+                flight.chunk = Some(chunk);
+            }
+            None => drop(self.land(slot, false, cx)),
+        }
+        self.update(leg, |flow| {
+            flow.assigned -= spare;
+            flow.dry |= unused && flow.ready == ready;
+        });
+        Ok(())
+    }
+
+    /// The slot's write has succeeded.
+    pub fn written(&mut self, link: LinkId, slot: Slot, cx: &mut Context) {
+        let writing = |flight: &&Flight| flight.lane.0 == link && flight.chunk.is_some();
+        let Some(flight) = self.flights.get(&slot).filter(writing) else { return };
+        let leg = self.flows.get(&flight.leg).map(|flow| flow.theirs);
+        let segment = self.borrowed.target(&flight.lane, flight.index).0.id;
+        let Flight { index, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
+        cx.took(Stage::Wire, since);
+        if let Some((leg, chunk)) = leg.zip(chunk) {
+            cx.sent(link, chunk.payload as u64);
+            cx.tell_sink(link, ToSink::Filled { leg, slot: Slot { segment, index }, chunk });
+        }
+    }
+
+    /// Frees a slot whose write has ended with nothing to show, and returns its leg.
+    pub fn abandon(&mut self, slot: Slot, cx: &mut Context) -> Option<LegId> {
+        self.flights.contains_key(&slot).then(|| self.land(slot, false, cx).leg)
+    }
+
+    /// Frees a send slot. The sink's slot is granted still, unless it was `delivered`.
+    fn land(&mut self, slot: Slot, delivered: bool, cx: &mut Context) -> Flight {
+        let flight = self.flights.remove(&slot).expect("the slot is in use");
+        self.borrowed.release(&flight.lane, flight.index, delivered, cx.now);
+        let ring = self.rings.get_mut(&flight.ring).expect("a ring outlives its flights");
+        ring.free.push(slot.index);
+        ring.used_by.retain(|&link, used| {
+            *used -= usize::from(link == flight.lane.0);
+            *used > 0
+        });
+        self.free_if_done(flight.ring, cx);
+        flight
+    }
+
+    fn land_where(&mut self, chosen: impl Fn(&Flight) -> bool, cx: &mut Context) {
+        let slots = self.flights.iter().filter(|(_, flight)| chosen(flight)).map(|(slot, _)| *slot);
+        for slot in slots.collect::<Vec<_>>() {
+            self.land(slot, false, cx);
+        }
+    }
+
+    fn free_if_done(&mut self, id: RingId, cx: &mut Context) {
+        let done = |_: &RingId, ring: &mut Ring| ring.worker.is_none() && ring.used_by.is_empty();
+        for (_, ring) in self.rings.extract_if(id..=id, done) {
+            cx.free(ring.segment);
+        }
+    }
+
+    /// The link's legs must have been removed. What its writes still read can only land in quarantine.
+    pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
+        self.borrowed.link_down(link);
+        self.land_where(|flight| flight.lane.0 == link && flight.chunk.is_some(), cx);
+    }
+
+    pub fn tick(&mut self, cx: &mut Context) {
+        let writes = self.flights.values().filter(|flight| flight.chunk.is_some());
+        for flight in writes.filter(|flight| cx.now >= flight.since + limits::WRITE_STALL) {
+            let why = format!(
+                "a write did not finish within {:?}, although the agents reach each other; \
+                 check the data network with `kvferry doctor --peer`",
+                limits::WRITE_STALL
+            );
+            cx.doomed.push_back((flight.lane.0, ErrorKind::Transport.because(why)));
+        }
+    }
+}
+
+fn dequeue(queues: &mut BTreeMap<LaneId, BTreeSet<Turn>>, lane: LaneId, turn: Turn) {
+    if queues.get_mut(&lane).is_some_and(|queue| queue.remove(&turn) && queue.is_empty()) {
+        queues.remove(&lane);
+    }
+}

@@ -1,0 +1,313 @@
+//! The pulling side: the legs that this agent's workers have opened to peers.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvferry::wire::leg::Payload;
+use kvferry::wire::local::{Open, Run, ToWorker};
+use kvferry::wire::{LegId, PoolId};
+use kvferry::{Error, ErrorKind, Result};
+
+use super::action::{Read, Stage};
+use super::context::{Context, relayable, require};
+use super::lender::Lender;
+use super::peer::{Lane, Remote, ToSink, ToSource};
+use super::pools::{Pools, Regions};
+use super::pump::LaneId;
+use super::routes::Routes;
+use super::{Action, LinkId, ReadId, RingId, WorkerId, limits};
+
+#[derive(Debug)]
+pub(super) struct Receiver {
+    legs: BTreeMap<LegId, Leg>,
+    /// Each worker's open legs, by its names for them.
+    workers: BTreeMap<WorkerId, BTreeMap<LegId, LegId>>,
+    reads: BTreeMap<ReadId, LegId>,
+    last_leg: LegId,
+    last_read: ReadId,
+    pub lender: Lender,
+    pub routes: Routes,
+}
+
+#[derive(Debug)]
+struct Leg {
+    worker: WorkerId,
+    theirs: LegId,
+    lane: LaneId,
+    began: Instant,
+    /// Kept until the source answers, to ask a restarted agent once more.
+    unanswered: Option<Open>,
+    /// How many replies the source may still send.
+    replies: u32,
+    started: bool,
+    /// This pool's regions and the source's, for the direct path.
+    regions: (Option<Rc<Regions>>, Option<Arc<[Remote]>>),
+    reads: u32,
+    /// Whether the leg only waits for its reads.
+    closed: bool,
+}
+
+impl Receiver {
+    pub fn new(routes: Routes) -> Self {
+        let (legs, workers, reads, last_leg, last_read, lender) = Default::default();
+        Self { legs, workers, reads, last_leg, last_read, lender, routes }
+    }
+
+    pub fn legs(&self) -> usize {
+        self.legs.len()
+    }
+
+    /// Whether something may still be written straight into the worker's pools.
+    pub fn reads_for(&self, worker: WorkerId) -> bool {
+        self.reads.values().any(|leg| self.legs[leg].worker == worker)
+    }
+
+    pub fn open(
+        &mut self,
+        (worker, theirs): (WorkerId, LegId),
+        (pool, agent): (PoolId, SocketAddr),
+        open: Open,
+        pools: &Pools,
+        cx: &mut Context,
+    ) -> Result<()> {
+        relayable(open.request.0.len())?;
+        let of_worker = self.workers.entry(worker).or_default();
+        require(!of_worker.contains_key(&theirs), "a leg was opened twice")?;
+        let pool = pools.serving(pool).filter(|pool| pool.worker == worker);
+        let Some(pool) = pool else { return require(false, "a pull names a pool of another") };
+
+        let crowded = || {
+            let why = format!("too many pulls are waiting (the limit is {}); retry", limits::LEGS);
+            ErrorKind::Limit.because(why)
+        };
+        let link = (of_worker.len() < limits::LEGS).then_some(()).ok_or_else(crowded);
+        let link = link.and_then(|()| self.routes.link(agent, cx));
+        match link.and_then(|id| if cx.links[&id].congested { Err(crowded()) } else { Ok(id) }) {
+            Ok(link) => {
+                let id = self.last_leg.fresh();
+                of_worker.insert(theirs, id);
+                let leg = Leg {
+                    worker,
+                    theirs,
+                    lane: (link, Lane { source: open.source, ring: pool.ring }),
+                    began: cx.now,
+                    unanswered: Some(open.clone()),
+                    replies: 1,
+                    started: open.eager,
+                    regions: (pool.regions.clone().filter(|_| open.direct), None),
+                    reads: 0,
+                    closed: false,
+                };
+                tracing::debug!(request = %open.id, peer = %agent, "pulling");
+                self.send_open(id, leg.lane, open, cx);
+                self.legs.insert(id, leg);
+            }
+            Err(error) => {
+                cx.failed(None, &error);
+                cx.tell_worker(worker, ToWorker::Failed { leg: theirs, error });
+            }
+        }
+        Ok(())
+    }
+
+    /// The segment goes first, so that the source can send at once.
+    fn send_open(&mut self, leg: LegId, lane: LaneId, open: Open, cx: &mut Context) {
+        self.lender.leg_opened(lane);
+        if !open.direct {
+            self.lender.want(lane, cx);
+        }
+        cx.tell_source(lane.0, ToSource::Open { leg, ring: lane.1.ring, open });
+    }
+
+    /// A leg that the worker does not have failed while the worker's message was on its way.
+    fn leg(&mut self, worker: WorkerId, theirs: LegId) -> Option<(LegId, &mut Leg)> {
+        let id = *self.workers.get(&worker)?.get(&theirs)?;
+        Some((id, self.legs.get_mut(&id)?))
+    }
+
+    pub fn start(&mut self, worker: WorkerId, theirs: LegId, cx: &mut Context) {
+        if let Some((id, leg)) = self.leg(worker, theirs).filter(|(_, leg)| !leg.started) {
+            leg.started = true;
+            let lane = leg.lane;
+            self.lender.want(lane, cx);
+            cx.tell_source(lane.0, ToSource::Start { leg: id });
+        }
+    }
+
+    pub fn ask(
+        &mut self,
+        worker: WorkerId,
+        theirs: LegId,
+        question: Payload,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let Some((id, leg)) = self.leg(worker, theirs) else { return Ok(()) };
+        relayable(question.0.len())?;
+        require(leg.replies == 0 && leg.reads == 0, "a question was asked out of turn")?;
+        leg.replies = 1;
+        cx.tell_source(leg.lane.0, ToSource::Ask { leg: id, question });
+        Ok(())
+    }
+
+    pub fn read(&mut self, worker: WorkerId, theirs: LegId, runs: Vec<Run>, cx: &mut Context) {
+        let id = self.last_read.fresh();
+        let read = self.leg(worker, theirs).and_then(|(leg_id, leg)| {
+            let (to, from) = (leg.regions.0.as_ref()?, leg.regions.1.clone()?);
+            let inside =
+                |run: &Run| holds(&from, run.from, run.len) && holds(&to.0, run.to, run.len);
+            if leg.reads == limits::READS_PER_LEG || runs.is_empty() || !runs.iter().all(inside) {
+                return None;
+            }
+            leg.reads += 1;
+            let to = to.0.iter().map(|region| region.id).collect();
+            Some((leg_id, Read { id, link: leg.lane.0, from, to, runs }))
+        });
+        let Some((leg, read)) = read else {
+            let error = ErrorKind::Protocol.because("a read lies outside the pools of its leg");
+            return cx.tell_worker(worker, ToWorker::Drained { leg: theirs, outcome: Err(error) });
+        };
+        self.reads.insert(id, leg);
+        cx.act(Action::Read(read));
+    }
+
+    /// Returns the worker whose read it was.
+    pub fn drained(
+        &mut self,
+        read: ReadId,
+        bytes: Result<u64>,
+        cx: &mut Context,
+    ) -> Option<WorkerId> {
+        let id = self.reads.remove(&read)?;
+        let leg = self.legs.get_mut(&id).expect("a leg outlives its reads");
+        leg.reads -= 1;
+        let (worker, link) = (leg.worker, leg.lane.0);
+        let outcome = bytes.map(|bytes| cx.received(link, bytes));
+        let outcome = outcome.inspect_err(|error| cx.failed(Some(link), error));
+        cx.tell_worker(worker, ToWorker::Drained { leg: leg.theirs, outcome });
+        self.forget_if_done(id, cx);
+        Some(worker)
+    }
+
+    pub fn close(&mut self, worker: WorkerId, theirs: LegId, cx: &mut Context) {
+        let Some(id) = self.workers.get_mut(&worker).and_then(|legs| legs.remove(&theirs)) else {
+            return;
+        };
+        let leg = self.legs.get_mut(&id).expect("an open leg is known");
+        leg.closed = true;
+        cx.took(Stage::Leg, leg.began);
+        self.forget_if_done(id, cx);
+    }
+
+    /// The source keeps its pool registered until it hears of the close, so that waits for the reads.
+    fn forget_if_done(&mut self, id: LegId, cx: &mut Context) {
+        for (_, leg) in self.legs.extract_if(id..=id, |_, leg| leg.closed && leg.reads == 0) {
+            self.lender.leg_closed(leg.lane);
+            cx.tell_source(leg.lane.0, ToSource::Close { leg: id });
+        }
+    }
+
+    fn fail(&mut self, id: LegId, error: &Error, cx: &mut Context) {
+        if let Some(&Leg { worker, theirs, lane, closed: false, .. }) = self.legs.get(&id) {
+            cx.failed(Some(lane.0), error);
+            cx.tell_worker(worker, ToWorker::Failed { leg: theirs, error: error.clone() });
+            self.close(worker, theirs, cx);
+        }
+    }
+
+    pub fn fail_ring(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
+        let ids = self.legs.iter().filter(|(_, leg)| leg.lane.1.ring == ring).map(|(id, _)| *id);
+        ids.collect::<Vec<_>>().into_iter().for_each(|id| self.fail(id, error, cx));
+    }
+
+    /// The worker's rings must have been failed.
+    pub fn worker_gone(&mut self, worker: WorkerId) {
+        self.workers.remove(&worker);
+    }
+
+    pub fn handle(&mut self, link: LinkId, message: ToSink, cx: &mut Context) -> Result<()> {
+        let is_open = |leg: &&mut Leg| leg.lane.0 == link && !leg.closed;
+        match message {
+            ToSink::Reply { leg, reply } => {
+                let Some(leg) = self.legs.get_mut(&leg).filter(is_open) else { return Ok(()) };
+                relayable(reply.0.len())?;
+                require(leg.replies > 0, "a reply came that was not asked for")?;
+                (leg.replies, leg.unanswered) = (leg.replies - 1, None);
+                cx.tell_worker(leg.worker, ToWorker::Reply { leg: leg.theirs, reply });
+            }
+            ToSink::Regions { leg, regions } => {
+                require(regions.len() <= limits::DIRECT_REGIONS, "a pool has too many regions")?;
+                let leg = self.legs.get_mut(&leg).filter(is_open);
+                if let Some(Leg { regions: (Some(_), theirs @ None), .. }) = leg {
+                    *theirs = Some(regions.into());
+                }
+            }
+            ToSink::Refuse { leg, error } => {
+                relayable(error.to_string().len())?;
+                if self.legs.get_mut(&leg).filter(is_open).is_some() {
+                    self.fail(leg, &error, cx);
+                }
+            }
+            ToSink::Need { lane } => self.lender.want((link, lane), cx),
+            ToSink::Filled { leg, slot, chunk } => {
+                let lane = self.lender.granted(link, slot, chunk.len)?;
+                require(chunk.payload <= chunk.len, "a slot overflows")?;
+                relayable(chunk.contents.0.len())?;
+                cx.received(link, chunk.payload as u64);
+                match self.legs.get_mut(&leg).filter(is_open) {
+                    Some(leg) => {
+                        require(leg.lane == lane, "a slot of another lane was used")?;
+                        self.lender.hand_over(slot, cx.now);
+                        cx.tell_worker(
+                            leg.worker,
+                            ToWorker::Arrived { leg: leg.theirs, slot, chunk },
+                        );
+                    }
+                    None => cx.tell_source(link, ToSource::Credit { slot }),
+                }
+            }
+            ToSink::Return { segment } => self.lender.returned(link, segment, cx)?,
+            ToSink::Noted { id } => self.routes.noted(link, id, cx),
+        }
+        Ok(())
+    }
+
+    /// With `redial`, the peer is known to have restarted or left, so a new dial will not be a long wait.
+    pub fn link_down(
+        &mut self,
+        (link, agent): (LinkId, SocketAddr),
+        error: &Error,
+        redial: bool,
+        cx: &mut Context,
+    ) {
+        self.routes.link_down(link, agent, error, cx.now);
+        let ids = self.legs.iter().filter(|(_, leg)| leg.lane.0 == link).map(|(id, _)| *id);
+        let mut again = Vec::new();
+        for id in ids.collect::<Vec<_>>() {
+            let leg = self.legs.get_mut(&id).expect("it was just seen");
+            let open = leg.unanswered.take().filter(|_| redial && !leg.closed && leg.reads == 0);
+            match open.and_then(|open| Some((open, self.routes.link(agent, cx).ok()?))) {
+                Some((open, next)) => {
+                    self.lender.leg_closed(leg.lane);
+                    (leg.lane.0, leg.regions.1) = (next, None);
+                    again.push((id, leg.lane, open));
+                }
+                None => self.fail(id, error, cx),
+            }
+        }
+        self.lender.link_down(link, cx);
+        again.into_iter().for_each(|(id, lane, open)| self.send_open(id, lane, open, cx));
+    }
+
+    pub fn tick(&mut self, cx: &mut Context) {
+        self.lender.tick(cx);
+        self.routes.tick(|link| self.lender.has_legs(link), cx);
+    }
+}
+
+fn holds(regions: &[Remote], (region, offset): (u32, u64), len: u64) -> bool {
+    let end = offset.checked_add(len).filter(|_| len > 0);
+    end.zip(regions.get(region as usize)).is_some_and(|(end, region)| end <= region.len)
+}

@@ -1,0 +1,199 @@
+//! The offering side: the legs that peers have opened to this agent's workers.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use kvferry::wire::leg::Payload;
+use kvferry::wire::local::{Open, Slot, ToWorker};
+use kvferry::wire::{LegId, PoolId};
+use kvferry::{Error, ErrorKind, Result};
+
+use super::context::{Context, relayable, require};
+use super::peer::{Lane, ToSink, ToSource};
+use super::pools::{Pools, Regions};
+use super::pump::{Flow, Pump};
+use super::{LinkId, RingId, WorkerId, limits};
+
+#[derive(Debug, Default)]
+pub(super) struct Sender {
+    legs: BTreeMap<LegId, Leg>,
+    /// Each link's legs, by the sink's names for them.
+    links: BTreeMap<LinkId, BTreeMap<LegId, LegId>>,
+    last_leg: LegId,
+    pub pump: Pump,
+}
+
+#[derive(Debug)]
+struct Leg {
+    link: LinkId,
+    theirs: LegId,
+    pool: PoolId,
+    /// `None` once the leg is refused, and only waits for its sink to close it.
+    worker: Option<WorkerId>,
+    /// Keeps the pool registered while the sink may be reading it.
+    regions: Option<Rc<Regions>>,
+    replied: bool,
+    asked: bool,
+}
+
+impl Sender {
+    pub fn legs(&self) -> usize {
+        self.legs.len()
+    }
+
+    pub fn handle(
+        &mut self,
+        link: LinkId,
+        message: ToSource,
+        pools: &Pools,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let ours = |theirs| self.links.get(&link)?.get(&theirs).copied();
+        match message {
+            ToSource::Open { leg, ring, open } => {
+                require(ours(leg).is_none(), "a leg was opened twice")?;
+                relayable(open.request.0.len())?;
+                if let Err(error) = self.open(link, leg, ring, open, pools, cx) {
+                    cx.failed(Some(link), &error);
+                    cx.tell_sink(link, ToSink::Refuse { leg, error });
+                }
+            }
+            ToSource::Start { leg } => ours(leg).into_iter().for_each(|id| self.pump.start(id)),
+            ToSource::Ask { leg, question } => {
+                relayable(question.0.len())?;
+                if let Some((id, leg)) =
+                    ours(leg).and_then(|id| Some((id, self.legs.get_mut(&id)?)))
+                {
+                    require(!std::mem::replace(&mut leg.asked, true), "a leg asked twice")?;
+                    if let Some(worker) = leg.worker {
+                        cx.tell_worker(worker, ToWorker::Ask { leg: id, question });
+                    }
+                }
+            }
+            ToSource::Close { leg } => {
+                if let Some(id) = self.links.get_mut(&link).and_then(|legs| legs.remove(&leg)) {
+                    self.close(id, cx);
+                }
+            }
+            ToSource::Lend { lane, segment, slots, slot_len, free } => {
+                self.pump.borrowed.lend((link, lane), segment, (slots, slot_len, free), cx.now)?;
+            }
+            ToSource::Credit { slot } => self.pump.borrowed.credit(link, slot)?,
+            ToSource::Recall { segment } => self.pump.borrowed.recall(link, segment),
+            ToSource::Notify { id, pool, notice } => {
+                require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
+                let worker = pools.serving(pool).map(|pool| pool.worker);
+                if let Some(worker) = worker.filter(|worker| !cx.congested.contains(worker)) {
+                    cx.tell_worker(worker, ToWorker::Notify { pool, notice });
+                }
+                cx.tell_sink(link, ToSink::Noted { id });
+            }
+        }
+        Ok(())
+    }
+
+    fn open(
+        &mut self,
+        link: LinkId,
+        theirs: LegId,
+        ring: RingId,
+        open: Open,
+        pools: &Pools,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let pool = pools.serving(open.source).ok_or_else(|| {
+            ErrorKind::SourceLost.because(
+                "the ticket's pool is not at its agent: its worker has died, restarted or closed it",
+            )
+        })?;
+        let of_link = self.links.entry(link).or_default();
+        if of_link.len() >= limits::LEGS || cx.congested.contains(&pool.worker) {
+            return Err(ErrorKind::Limit.because(format!(
+                "the offering worker is behind with its requests, or this peer has reached the \
+                 limit of {} open ones; retry",
+                limits::LEGS
+            )));
+        }
+        let id = self.last_leg.fresh();
+        of_link.insert(theirs, id);
+        let leg = Leg {
+            link,
+            theirs,
+            pool: open.source,
+            worker: Some(pool.worker),
+            regions: pool.regions.clone().filter(|_| open.direct),
+            replied: false,
+            asked: false,
+        };
+        self.legs.insert(id, leg);
+        tracing::debug!(request = %open.id, link = link.0, "serving a pull");
+        let lane = (link, Lane { source: open.source, ring });
+        self.pump.add(id, Flow::new(lane, pool.ring, theirs, open.priority, open.eager));
+        cx.tell_worker(pool.worker, ToWorker::Open { leg: id, open });
+        Ok(())
+    }
+
+    /// A leg that the worker does not have was closed while the worker's message was on its way.
+    fn leg(&mut self, worker: WorkerId, id: LegId) -> Option<&mut Leg> {
+        self.legs.get_mut(&id).filter(|leg| leg.worker == Some(worker))
+    }
+
+    pub fn reply(&mut self, worker: WorkerId, id: LegId, reply: Payload, cx: &mut Context) {
+        let Some(Leg { link, theirs, regions, replied, asked, .. }) = self.leg(worker, id) else {
+            return;
+        };
+        let first = !std::mem::replace(replied, true);
+        if let Some(regions) = regions.as_ref().filter(|_| first) {
+            cx.tell_sink(*link, ToSink::Regions { leg: *theirs, regions: regions.0.clone() });
+        }
+        // Further replies would make the sink cut off this agent for its worker's fault.
+        if first || std::mem::take(asked) {
+            cx.tell_sink(*link, ToSink::Reply { leg: *theirs, reply });
+        }
+    }
+
+    pub fn ready(&mut self, worker: WorkerId, id: LegId, bytes: u64) {
+        if self.leg(worker, id).is_some() {
+            self.pump.ready(id, bytes);
+        }
+    }
+
+    pub fn refuse(&mut self, worker: WorkerId, id: LegId, error: Error, cx: &mut Context) {
+        let Some(leg) = self.leg(worker, id) else { return };
+        leg.worker = None;
+        cx.failed(Some(leg.link), &error);
+        cx.tell_sink(leg.link, ToSink::Refuse { leg: leg.theirs, error });
+        self.pump.remove(id);
+    }
+
+    /// A copy between two of this agent's rings has failed. Unlike a write, it is over.
+    pub fn write_failed(&mut self, slot: Slot, error: Error, cx: &mut Context) {
+        let Some(id) = self.pump.abandon(slot, cx) else { return };
+        if let Some(worker) = self.legs.get(&id).and_then(|leg| leg.worker) {
+            cx.tell_worker(worker, ToWorker::Close { leg: id });
+            self.refuse(worker, id, error, cx);
+        }
+    }
+
+    pub fn pool_gone(&mut self, worker: WorkerId, pool: PoolId, error: &Error, cx: &mut Context) {
+        let ids = self.legs.iter().filter(|(_, leg)| leg.pool == pool).map(|(id, _)| *id);
+        for id in ids.collect::<Vec<_>>() {
+            cx.tell_worker(worker, ToWorker::Close { leg: id });
+            self.refuse(worker, id, error.clone(), cx);
+        }
+    }
+
+    fn close(&mut self, id: LegId, cx: &mut Context) {
+        self.pump.remove(id);
+        if let Some(worker) = self.legs.remove(&id).and_then(|leg| leg.worker) {
+            cx.tell_worker(worker, ToWorker::Close { leg: id });
+        }
+    }
+
+    pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
+        for id in self.links.remove(&link).unwrap_or_default().into_values() {
+            self.close(id, cx);
+        }
+        self.pump.link_down(link, cx);
+    }
+}

@@ -1,0 +1,132 @@
+//! What `kvferry status` shows. Later releases only add members.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use kvferry::Transport;
+use kvferry::wire::local::Holding;
+use serde::{Deserialize, Serialize};
+
+use super::{Core, LinkId, WorkerId};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub address: SocketAddr,
+    pub transport: Transport,
+    pub draining: bool,
+    pub offers: u64,
+    pub pulls: u64,
+    pub workers: u64,
+    pub peers: u64,
+    /// Entries in the block tables of the open offers and pulls.
+    pub held_blocks: u64,
+    /// Parts of pulls that run through this agent, one for each source pool, in either direction.
+    pub legs: u64,
+    pub slots_in_use: u64,
+    pub lent_segments: u64,
+    pub quarantined_segments: u64,
+    /// GPU memory that a lost peer may still write, and that is kept until the agent exits.
+    pub stranded_bytes: u64,
+    /// Releases, declines and renewals that their peers have not confirmed.
+    pub notices: u64,
+    pub ring_bytes: u64,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub worker_details: Vec<WorkerStatus>,
+    pub peer_details: Vec<PeerStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub pid: Option<u32>,
+    pub pools: u64,
+    pub direct_pools: u64,
+    pub offers: u64,
+    pub pulls: u64,
+    pub held_blocks: u64,
+    pub rings: Vec<RingStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RingStatus {
+    /// The PCI address of the GPU whose pools it serves.
+    pub gpu: Option<String>,
+    pub memory: String,
+    pub slot_bytes: u64,
+    pub bytes: u64,
+}
+
+/// The bytes count from when the peer connected.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub address: SocketAddr,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+impl Core {
+    /// `stranded_bytes` is the transport's to fill in.
+    pub fn status(&self) -> Status {
+        let attached = self.workers.iter().filter(|(_, worker)| worker.is_attached());
+        let workers: Vec<_> = attached.map(|(&id, _)| self.worker_status(id)).collect();
+        let mut peers = BTreeMap::new();
+        for (_, link) in self.cx.links.iter().filter(|(id, link)| link.up && **id != LinkId::LOCAL)
+        {
+            let new = PeerStatus { address: link.address, bytes_sent: 0, bytes_received: 0 };
+            let peer = peers.entry(link.address).or_insert(new);
+            peer.bytes_sent += link.sent;
+            peer.bytes_received += link.received;
+        }
+        let total =
+            |of: fn(&WorkerStatus) -> u64| workers.iter().map(of).fold(0, u64::saturating_add);
+        let lender = &self.receiver.lender;
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            address: self.welcome.address,
+            transport: self.welcome.transport,
+            draining: self.draining,
+            offers: total(|worker| worker.offers),
+            pulls: total(|worker| worker.pulls),
+            workers: workers.len() as u64,
+            peers: peers.len() as u64,
+            held_blocks: total(|worker| worker.held_blocks),
+            legs: (self.sender.legs() + self.receiver.legs()) as u64,
+            slots_in_use: (self.sender.pump.slots_in_use() + lender.slots_in_use()) as u64,
+            lent_segments: lender.lent() as u64,
+            quarantined_segments: lender.quarantined() as u64,
+            stranded_bytes: 0,
+            notices: self.receiver.routes.notices() as u64,
+            ring_bytes: total(|worker| worker.rings.iter().map(|ring| ring.bytes).sum()),
+            bytes_sent: self.cx.bytes_sent,
+            bytes_received: self.cx.bytes_received,
+            worker_details: workers,
+            peer_details: peers.into_values().collect(),
+        }
+    }
+
+    fn worker_status(&self, id: WorkerId) -> WorkerStatus {
+        let worker = &self.workers[&id];
+        let Holding { offers, pulls, blocks } = worker.holding;
+        let rings = self.pools.rings_of(id).filter_map(|(id, ring)| {
+            let send = ring.send.as_ref()?;
+            let segments = self.receiver.lender.segments_of(id).chain([send]);
+            Some(RingStatus {
+                gpu: ring.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.clone()),
+                memory: send.backing.clone(),
+                slot_bytes: send.slot_len as u64,
+                bytes: segments.map(|segment| segment.remote.len).sum(),
+            })
+        });
+        WorkerStatus {
+            pid: worker.pid,
+            pools: self.pools.of(id).count() as u64,
+            direct_pools: self.pools.of(id).filter(|(_, pool)| pool.regions.is_some()).count()
+                as u64,
+            offers: offers.into(),
+            pulls: pulls.into(),
+            held_blocks: blocks,
+            rings: rings.collect(),
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! The local workers: their messages, their memory and their departure.
+
+use std::time::{Duration, Instant};
+
+use kvferry::limits::{HEARTBEAT, SILENCE};
+use kvferry::wire::PoolId;
+use kvferry::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
+use kvferry::{Error, ErrorKind, Result, Transport};
+
+use super::context::{relayable, require};
+use super::{Action, Core, OrderId, Place, RingId, Segment, WorkerId, limits};
+
+#[derive(Debug)]
+pub(super) struct Worker {
+    pub pid: Option<u32>,
+    pub holding: Holding,
+    state: State,
+    heard: Instant,
+    beat: Instant,
+    /// The regions of the pool that it is about to register.
+    shares: Vec<(Memory, u64)>,
+    /// Whether it has confirmed that it starts nothing new.
+    draining: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum State {
+    /// It has asked for status at most.
+    Visiting,
+    Attached,
+    /// Its socket stays open for as long as direct reads may write to its pools.
+    Leaving,
+}
+
+impl Worker {
+    pub fn is_attached(&self) -> bool {
+        self.state == State::Attached
+    }
+
+    pub fn is_drained(&self) -> bool {
+        !self.is_attached() || (self.draining && self.holding == Holding::default())
+    }
+}
+
+impl Core {
+    /// A connection on the socket has agreed on a version.
+    pub fn worker_connected(&mut self, now: Instant, pid: Option<u32>) -> Result<WorkerId> {
+        if self.workers.len() >= limits::WORKERS {
+            let why = format!("the agent has reached its limit of {} clients", limits::WORKERS);
+            return Err(ErrorKind::Limit.because(why));
+        }
+        let id = self.last_worker.fresh();
+        let (holding, shares, draining) = Default::default();
+        let state = State::Visiting;
+        self.workers
+            .insert(id, Worker { pid, holding, state, heard: now, beat: now, shares, draining });
+        self.cx.tell_worker(id, ToWorker::Welcome(self.welcome.clone()));
+        Ok(id)
+    }
+
+    /// Whether the worker has more unsent than [`limits::CONGESTED_BYTES`].
+    pub fn worker_congested(&mut self, worker: WorkerId, congested: bool) {
+        match congested {
+            true => self.cx.congested.insert(worker),
+            false => self.cx.congested.remove(&worker),
+        };
+    }
+
+    /// [`ToAgent::Status`] only counts as a sign of life: the caller answers it.
+    pub fn handle_worker(&mut self, now: Instant, id: WorkerId, message: ToAgent) {
+        self.cx.now = now;
+        let Some(worker) =
+            self.workers.get_mut(&id).filter(|worker| worker.state != State::Leaving)
+        else {
+            return;
+        };
+        worker.heard = now;
+        if worker.state == State::Visiting && message != ToAgent::Status {
+            worker.state = State::Attached;
+            tracing::debug!(worker = id.0, pid = worker.pid, "a worker has attached");
+            if self.draining {
+                self.cx.tell_worker(id, ToWorker::Draining);
+            }
+        }
+        if let Err(error) = self.dispatch(id, message) {
+            self.dismiss(now, id, error);
+        }
+    }
+
+    fn dispatch(&mut self, id: WorkerId, message: ToAgent) -> Result<()> {
+        let Self { workers, pools, sender, receiver, cx, .. } = self;
+        let worker = workers.get_mut(&id).expect("it was just heard");
+        match message {
+            ToAgent::Heartbeat | ToAgent::Status => {}
+            ToAgent::Holding(holding) => worker.holding = holding,
+            ToAgent::Draining => worker.draining = true,
+            ToAgent::Share { memory, len } => {
+                let direct = self.welcome.transport == Transport::Rdma
+                    && self.welcome.path != PathPolicy::Staged;
+                if direct && worker.shares.len() <= limits::DIRECT_REGIONS {
+                    worker.shares.push((memory, len));
+                }
+            }
+            ToAgent::Register { pool, gpu, host_ring } => {
+                relayable(gpu.as_ref().map_or(0, |gpu| gpu.pci_bus_id.len()))?;
+                let host_ring = host_ring.map(|why| why.chars().take(256).collect());
+                let place = Place { worker: id, pid: worker.pid, gpu, host_ring };
+                let shares = std::mem::take(&mut worker.shares);
+                self.register(pool, place, shares);
+            }
+            ToAgent::Unregister { pool } => {
+                let why = "the offering worker has closed the ticket's pool";
+                self.unregister(id, pool, &ErrorKind::SourceLost.because(why));
+            }
+            ToAgent::Open { leg, pool, agent, open } => {
+                receiver.open((id, leg), (pool, agent), open, pools, cx)?;
+            }
+            ToAgent::Start { leg } => receiver.start(id, leg, cx),
+            ToAgent::Ask { leg, question } => receiver.ask(id, leg, question, cx)?,
+            ToAgent::Read { leg, runs } => receiver.read(id, leg, runs, cx),
+            ToAgent::Emptied { slot } => receiver.lender.emptied(id, slot, cx)?,
+            ToAgent::Close { leg } => receiver.close(id, leg, cx),
+            ToAgent::Notify { agent, pool, notice } => {
+                require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
+                receiver.routes.notify(agent, pool, notice, cx);
+            }
+            ToAgent::Reply { leg, reply } => {
+                relayable(reply.0.len())?;
+                sender.reply(id, leg, reply, cx);
+            }
+            ToAgent::Ready { leg, bytes } => sender.ready(id, leg, bytes),
+            ToAgent::Filled { slot, chunk } => sender.pump.filled(id, slot, chunk, cx)?,
+            ToAgent::Refuse { leg, error } => {
+                relayable(error.to_string().len())?;
+                sender.refuse(id, leg, error, cx);
+            }
+        }
+        Ok(())
+    }
+
+    fn register(&mut self, pool: PoolId, place: Place, shares: Vec<(Memory, u64)>) {
+        let worker = place.worker;
+        let unreachable = self.pools.rings_of(worker).find(|(id, ring)| {
+            let unused = self.pools.of(worker).all(|(_, pool)| pool.ring != *id);
+            let on_device = ring.place.gpu == place.gpu && ring.place.host_ring.is_none();
+            place.host_ring.is_some() && on_device && unused
+        });
+        if let Some(ring) = unreachable.map(|(id, _)| id) {
+            self.close_ring(ring, &ErrorKind::Closed.because("the pool was closed"));
+        }
+        if let Err(error) = self.pools.register(pool, place, shares, &mut self.cx) {
+            self.cx.tell_worker(worker, ToWorker::Registered { pool, outcome: Err(error) });
+        }
+    }
+
+    fn unregister(&mut self, worker: WorkerId, pool: PoolId, error: &Error) {
+        if self.pools.remove(worker, pool) {
+            self.sender.pool_gone(worker, pool, error, &mut self.cx);
+        }
+    }
+
+    /// The answer to an [`Action::Allocate`], in the order's order.
+    pub fn allocated(&mut self, now: Instant, order: OrderId, outcome: Result<Vec<Segment>>) {
+        let Self { pools, sender, receiver, cx, .. } = self;
+        cx.now = now;
+        let (new, direct) = (pools.ring_awaiting(order), pools.pool_awaiting(order));
+        match (outcome, new, direct, receiver.lender.take_order(order)) {
+            (Ok(segments), Some(id), ..) => {
+                let [send, receive]: [Segment; 2] = segments.try_into().expect("two were ordered");
+                let ring = pools.rings.get_mut(&id).expect("it awaits the order");
+                cx.tell_worker(ring.place.worker, send.announcement(&ring.place));
+                sender.pump.add_ring(id, ring.place.worker, &send);
+                receiver.lender.add_ring(id, ring.place.clone(), receive, cx);
+                ring.send = Some(send);
+                pools.announce(cx);
+            }
+            (Ok(regions), _, Some(pool), _) => pools.imported(pool, regions, cx),
+            (Ok(segments), .., Some(ring)) => {
+                segments
+                    .into_iter()
+                    .for_each(|segment| receiver.lender.add_segment(ring, segment, cx));
+            }
+            (Ok(unwanted), ..) => unwanted.iter().for_each(|segment| cx.free(segment.remote.id)),
+            (Err(error), Some(ring), ..) => {
+                pools.refuse(|_, pool| pool.ring == ring, &error, cx);
+                pools.rings.remove(&ring);
+            }
+            (Err(error), _, Some(pool), _) => pools.refuse(|id, _| id == pool, &error, cx),
+            (Err(error), .., Some(ring)) => {
+                if !receiver.lender.order_failed(ring, cx) {
+                    receiver.fail_ring(ring, &error, cx);
+                }
+            }
+            (Err(_), ..) => {}
+        }
+    }
+
+    /// The ring's pools must have been unregistered.
+    fn close_ring(&mut self, id: RingId, error: &Error) {
+        let Some(ring) = self.pools.rings.remove(&id) else { return };
+        if let Some(send) = ring.send {
+            self.cx.tell_worker(ring.place.worker, ToWorker::Unmap { id: send.remote.id });
+        }
+        self.receiver.fail_ring(id, error, &mut self.cx);
+        self.receiver.lender.close_ring(id, &mut self.cx);
+        self.sender.pump.close_ring(id, &mut self.cx);
+    }
+
+    /// Cuts a worker off, and tells it why.
+    pub fn dismiss(&mut self, now: Instant, id: WorkerId, error: Error) {
+        if let Some(worker) = self.workers.get(&id).filter(|worker| worker.state != State::Leaving)
+        {
+            if worker.is_attached() {
+                tracing::warn!(worker = id.0, pid = worker.pid, error = ?error.to_string(), "cutting off a worker");
+            }
+            self.cx.tell_worker(id, ToWorker::Goodbye(error));
+            self.worker_gone(now, id);
+        }
+    }
+
+    /// Frees all that the worker held.
+    pub fn worker_gone(&mut self, now: Instant, id: WorkerId) {
+        self.cx.now = now;
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        (worker.state, worker.holding) = (State::Leaving, Holding::default());
+        let error = ErrorKind::SourceLost.because("the offering worker has died or frozen");
+        for pool in self.pools.of(id).map(|(pool, _)| pool).collect::<Vec<_>>() {
+            self.unregister(id, pool, &error);
+        }
+        let error = ErrorKind::AgentUnavailable.because("the worker has lost its agent");
+        for ring in self.pools.rings_of(id).map(|(ring, _)| ring).collect::<Vec<_>>() {
+            self.close_ring(ring, &error);
+        }
+        self.receiver.worker_gone(id);
+        self.cx.congested.remove(&id);
+        self.hang_up_if_done(id);
+    }
+
+    pub(super) fn hang_up_if_done(&mut self, id: WorkerId) {
+        let leaving = self.workers.get(&id).is_some_and(|worker| worker.state == State::Leaving);
+        if leaving && !self.receiver.reads_for(id) {
+            self.workers.remove(&id);
+            self.cx.act(Action::HangUp(id));
+        }
+    }
+
+    /// The time for which this agent itself was `late` does not count as a worker's silence.
+    pub(super) fn watch_workers(&mut self, late: Duration) {
+        let now = self.cx.now;
+        let mut silent = Vec::new();
+        for (&id, worker) in self.workers.iter_mut().filter(|(_, w)| w.state != State::Leaving) {
+            worker.heard = now.min(worker.heard + late);
+            if now > worker.heard + SILENCE {
+                silent.push(id);
+            } else if now >= worker.beat {
+                worker.beat = now + HEARTBEAT;
+                self.cx.tell_worker(id, ToWorker::Heartbeat);
+            }
+        }
+        for id in silent {
+            let why =
+                format!("the agent has dropped this worker, which was silent for {SILENCE:?}");
+            self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
+        }
+    }
+}

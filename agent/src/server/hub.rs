@@ -1,0 +1,198 @@
+//! Joins the protocol to the world: every event goes in here, and its actions are carried out at once.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvferry::wire::local::{Memory, Slot, ToWorker};
+use kvferry::{Error, ErrorKind, Result, Transport};
+use serde::Serialize;
+use tokio::task::spawn_local;
+
+use super::worker::Connection;
+use crate::control::{self, Control, Link};
+use crate::protocol::{Action, Core, LinkId, Order, Purpose, Status, WorkerId, limits};
+use crate::transport::{Buffer, Done, Mover};
+
+/// The running agent, shared by the tasks of its one control thread.
+#[derive(Clone)]
+pub struct Hub(Rc<RefCell<State>>);
+
+struct State {
+    core: Core,
+    mover: Mover,
+    control: Rc<Control>,
+    workers: HashMap<WorkerId, Rc<Connection>>,
+    links: HashMap<LinkId, Rc<Link>>,
+}
+
+impl Hub {
+    pub(super) fn new(core: Core, mover: Mover, control: Rc<Control>) -> Self {
+        let (workers, links) = Default::default();
+        Self(Rc::new(RefCell::new(State { core, mover, control, workers, links })))
+    }
+
+    /// Gives the protocol some events, and does what follows from them.
+    pub fn with<R>(&self, events: impl FnOnce(&mut Core) -> R) -> R {
+        self.change(|state| events(&mut state.core))
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let state = &mut *self.0.borrow_mut();
+        let result = change(state);
+        // All of a worker's messages go in one write, and so cost it one wake-up.
+        let mut addressed = BTreeSet::new();
+        loop {
+            while let Some(action) = state.core.poll_action() {
+                if let Action::ToWorker(worker, _) = action {
+                    addressed.insert(worker);
+                }
+                state.perform(action, self);
+            }
+            let Some(worker) = addressed.pop_first() else { return result };
+            state.flush(worker);
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let state = self.0.borrow();
+        Status { stranded_bytes: state.mover.stranded_bytes(), ..state.core.status() }
+    }
+
+    pub(super) fn attach(&self, connection: &Rc<Connection>) -> Result<WorkerId> {
+        self.change(|state| {
+            let id = state.core.worker_connected(Instant::now(), connection.pid())?;
+            state.workers.insert(id, connection.clone());
+            Ok(id)
+        })
+    }
+
+    pub(super) fn has_worker(&self, worker: WorkerId) -> bool {
+        self.0.borrow().workers.contains_key(&worker)
+    }
+
+    pub(super) fn flush(&self, worker: WorkerId) {
+        self.change(|state| state.flush(worker));
+    }
+
+    pub(super) fn finished(&self, batch: impl Iterator<Item = Done>) {
+        self.change(|State { core, mover, .. }| {
+            let now = Instant::now();
+            batch.for_each(|done| match done {
+                Done::Allocated(order, made) => {
+                    core.allocated(now, order, made.map(|made| mover.adopt(made)));
+                }
+                Done::Written(link, slot, outcome) => core.written(now, link, slot, outcome),
+                Done::Drained(read, bytes) => core.drained(now, read, bytes),
+            });
+        });
+    }
+
+    pub fn accept_link(&self, peer: SocketAddr) -> Option<(LinkId, Rc<Link>)> {
+        self.change(|state| {
+            let id = state.core.link_accepted(peer)?;
+            Some((id, state.links.entry(id).or_default().clone()))
+        })
+    }
+
+    pub fn has_link(&self, link: LinkId) -> bool {
+        self.0.borrow().links.contains_key(&link)
+    }
+
+    pub fn link_down(&self, link: LinkId, error: &Error, refused: bool) {
+        self.change(|state| state.link_down(link, error, refused));
+    }
+
+    /// The memory of a slot, if the peer may write `len` bytes to it now.
+    pub fn granted(&self, link: LinkId, slot: Slot, len: usize) -> Result<Arc<Buffer>> {
+        let state = self.0.borrow();
+        state.core.check_write(link, slot, len)?;
+        Ok(state.mover.buffer(slot.segment).clone())
+    }
+}
+
+impl State {
+    fn perform(&mut self, action: Action, hub: &Hub) {
+        match action {
+            Action::ToWorker(worker, message) => self.tell_worker(worker, &message),
+            Action::HangUp(worker) => self.workers.remove(&worker).iter().for_each(|w| w.hang_up()),
+            Action::Dial(id, peer) => {
+                let link = self.links.entry(id).or_default().clone();
+                spawn_local(control::dial(self.control.clone(), hub.clone(), id, link, peer));
+            }
+            Action::ToSource(link, message) => self.tell_peer(link, &message),
+            Action::ToSink(link, message) => self.tell_peer(link, &message),
+            Action::Close(link, error) => self.close(link, &error),
+            Action::Allocate(order) => self.allocate(order),
+            Action::Free { segment, quarantined } => self.mover.free(segment, quarantined),
+            Action::Write(write) => match self.links.get(&write.link) {
+                Some(link) if self.mover.transport == Transport::Quic => {
+                    let from = self.mover.buffer(write.from.segment).clone();
+                    spawn_local(control::bulk::send(hub.clone(), link.clone(), from, write));
+                }
+                _ => self.mover.write(write),
+            },
+            Action::Read(read) => self.mover.read(read),
+            Action::Measured(_) => {}
+        }
+    }
+
+    fn tell_worker(&mut self, worker: WorkerId, message: &ToWorker) {
+        let Some(connection) = self.workers.get(&worker) else { return };
+        let file = match message {
+            ToWorker::Segment { id, memory: Memory::Host, .. } => self.mover.buffer(*id).fd(),
+            _ => None,
+        };
+        match file.map(|file| file.try_clone_to_owned()).transpose() {
+            Ok(file) => connection.push(message, file),
+            Err(cause) => {
+                let why = format!("the agent cannot share a ring: {cause}; raise its `ulimit -n`");
+                self.core.dismiss(Instant::now(), worker, ErrorKind::Limit.because(why));
+            }
+        }
+    }
+
+    fn flush(&mut self, worker: WorkerId) {
+        let Some(backlog) = self.workers.get(&worker).map(|connection| connection.flush()) else {
+            return;
+        };
+        self.core.worker_congested(worker, backlog > limits::CONGESTED_BYTES);
+        if backlog > limits::BACKLOG_BYTES {
+            let error = ErrorKind::Limit.because("the worker does not read its agent's messages");
+            self.core.dismiss(Instant::now(), worker, error);
+        }
+    }
+
+    fn tell_peer(&mut self, link: LinkId, message: &impl Serialize) {
+        let backlog = self.links.get(&link).map_or(0, |link| link.push(message));
+        if backlog > limits::BACKLOG_BYTES {
+            self.close(link, &ErrorKind::Limit.because("the peer does not read its messages"));
+        } else if backlog > limits::CONGESTED_BYTES {
+            self.core.link_congested(link, true);
+        }
+    }
+
+    fn close(&mut self, id: LinkId, error: &Error) {
+        if error.kind() != ErrorKind::Closed {
+            tracing::warn!(link = id.0, error = ?error.to_string(), "closing a link");
+        }
+        self.links.get(&id).inspect(|link| link.close(error));
+        self.link_down(id, error, false);
+    }
+
+    fn link_down(&mut self, link: LinkId, error: &Error, refused: bool) {
+        self.links.remove(&link);
+        self.mover.link_down(link);
+        self.core.link_down(Instant::now(), link, error, refused);
+    }
+
+    fn allocate(&self, order: Order) {
+        let imports = order.segments.iter().any(|(_, what)| matches!(what, Purpose::Import(..)));
+        let sharer = self.workers.get(&order.place.worker).filter(|_| imports);
+        let files = sharer.map(|connection| connection.shared.take());
+        self.mover.allocate(order, files.unwrap_or_default());
+    }
+}

@@ -1,0 +1,135 @@
+//! The running agent: one control thread for the protocol, the Unix socket and QUIC.
+
+mod hub;
+mod socket;
+mod worker;
+
+use std::net::UdpSocket;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use kvferry::wire::local::{PathPolicy, Welcome};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{sleep, sleep_until};
+
+pub use self::hub::Hub;
+use self::socket::Socket;
+use crate::config::{Config, PathChoice};
+use crate::control::Control;
+use crate::identity::Identity;
+use crate::policy::DialPolicy;
+use crate::protocol::Core;
+use crate::protocol::peer::Greeting;
+use crate::transport::{Done, Mover};
+
+/// How often the identity's files are read for a renewal.
+const RENEWAL_CHECK: Duration = Duration::from_secs(2);
+const DRAIN_CHECK: Duration = Duration::from_millis(10);
+
+/// Serves until a signal, and drains. The process must have no other thread yet.
+pub fn run(config: &Config) -> Result<()> {
+    // Each host segment holds a descriptor.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+
+    let identity = Identity::load(&config.identity)?;
+    let udp = Control::bind(config.listen)?;
+    let bound = udp.local_addr()?;
+    let wildcard = bound.ip().to_canonical().is_unspecified();
+    let ip = if wildcard { config.advertised(bound).ip() } else { bound.ip() };
+    let (report, done) = unbounded_channel();
+    let mover = Mover::start(config, ip, &report)?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let tasks = LocalSet::new();
+    tasks.block_on(&runtime, serve(config, identity, udp, mover, done))?;
+    // Workers take a closed socket to mean that nothing writes to them any more, and peers' writes may
+    // still be landing. Only the process's exit makes both safe.
+    std::mem::forget((tasks, runtime));
+    Ok(())
+}
+
+async fn serve(
+    config: &Config,
+    identity: Identity,
+    udp: UdpSocket,
+    mover: Mover,
+    done: UnboundedReceiver<Done>,
+) -> Result<()> {
+    let (address, transport) = (config.advertised(udp.local_addr()?), mover.transport);
+    let (subject, devices) = (identity.subject(), mover.devices().join(","));
+    let control = Rc::new(Control::new(udp, identity, Greeting { address, transport })?);
+    let path = match config.path {
+        PathChoice::Auto => PathPolicy::Auto,
+        PathChoice::Staged => PathPolicy::Staged,
+        PathChoice::Direct => PathPolicy::Direct,
+    };
+    let policy = DialPolicy::new(config.allow_peers.clone());
+    let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy);
+    let hub = Hub::new(core, mover, control.clone());
+
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled = async || {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    };
+    // The socket comes last, so that its presence says that the agent is ready.
+    let socket = Socket::bind(&config.socket)?;
+    tracing::info!(%address, %transport, devices, socket = ?config.socket, subject, "serving");
+
+    spawn_local(control.clone().accept(hub.clone()));
+    spawn_local(keep_time(hub.clone()));
+    spawn_local(collect(hub.clone(), done));
+    spawn_local(watch_identity(control.clone()));
+    let leave = async {
+        signalled().await;
+        tracing::info!(within = ?config.drain_timeout, "draining; a second signal stops at once");
+        tokio::select! {
+            biased;
+            () = drain(&hub) => return tracing::info!("drained"),
+            () = sleep(config.drain_timeout) => {}
+            () = signalled() => {}
+        }
+        let status = hub.status();
+        tracing::warn!(status.offers, status.pulls, "stopping before the drain has finished");
+    };
+    tokio::select! { () = socket.accept(&hub) => {}, () = leave => {} }
+    drop(socket);
+    control.close().await;
+    Ok(())
+}
+
+async fn keep_time(hub: Hub) {
+    loop {
+        let next = hub.with(|core| {
+            core.handle_timeout(Instant::now());
+            core.poll_timeout()
+        });
+        sleep_until(next.into()).await;
+    }
+}
+
+async fn collect(hub: Hub, mut done: UnboundedReceiver<Done>) {
+    let mut batch = Vec::new();
+    while done.recv_many(&mut batch, 64).await > 0 {
+        hub.finished(batch.drain(..));
+    }
+}
+
+async fn watch_identity(control: Rc<Control>) {
+    loop {
+        sleep(RENEWAL_CHECK).await;
+        control.reload_identity();
+    }
+}
+
+async fn drain(hub: &Hub) {
+    hub.with(Core::drain);
+    while !hub.with(|core| core.is_drained()) {
+        sleep(DRAIN_CHECK).await;
+    }
+}

@@ -1,0 +1,115 @@
+//! One allocation of the agent's: a segment of slots, or a region of a worker's pool.
+#![allow(unsafe_code)]
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use kvferry::{DeviceStorage, HostStorage, MemoryDescriptor, StorageError, register_with_nixl};
+
+/// Whoever holds this keeps the memory mapped and registered.
+#[derive(Debug)]
+pub struct Buffer {
+    /// The index of the owner whose NIXL agent knows it.
+    pub(super) owner: usize,
+    pub(super) slot_len: usize,
+    registration: Option<Box<dyn MemoryDescriptor>>,
+    /// `None` only while it is dropped.
+    storage: Option<Storage>,
+}
+
+#[derive(Debug)]
+pub(super) enum Storage {
+    Host(Arc<HostStorage>),
+    Device(Arc<DeviceStorage>),
+}
+
+impl Buffer {
+    pub(super) fn new(
+        storage: Storage,
+        slot_len: usize,
+        owner: usize,
+        nixl: Option<&nixl_sys::Agent>,
+    ) -> Result<Self, StorageError> {
+        let register = |agent| -> Result<Box<dyn MemoryDescriptor>, StorageError> {
+            Ok(match &storage {
+                Storage::Host(host) => Box::new(register_with_nixl(host.clone(), agent, None)?),
+                Storage::Device(device) => {
+                    kvferry::cuda::context(device.device())?;
+                    Box::new(register_with_nixl(device.clone(), agent, None)?)
+                }
+            })
+        };
+        let registration = nixl.map(register).transpose()?;
+        Ok(Self { owner, slot_len, registration, storage: Some(storage) })
+    }
+
+    fn memory(&self) -> &dyn MemoryDescriptor {
+        match self.storage.as_ref().expect("it is not being dropped") {
+            Storage::Host(host) => &**host,
+            Storage::Device(device) => &**device,
+        }
+    }
+
+    pub(super) fn addr(&self) -> usize {
+        self.memory().addr()
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.memory().size()
+    }
+
+    /// The ordinal of the GPU that it is on.
+    pub(super) fn device(&self) -> Option<u32> {
+        self.memory().as_any().downcast_ref().map(DeviceStorage::device)
+    }
+
+    pub fn host(&self) -> Option<&HostStorage> {
+        self.memory().as_any().downcast_ref()
+    }
+
+    /// What a worker maps, for a segment in host memory.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.host()?.fd()
+    }
+
+    /// Where a slot starts.
+    pub fn offset(&self, index: u32) -> usize {
+        index as usize * self.slot_len
+    }
+
+    /// Copies `len` bytes at `from` to `to` in another buffer, and returns once they are there.
+    pub(super) fn copy_to(
+        &self,
+        from: usize,
+        other: &Self,
+        to: usize,
+        len: usize,
+    ) -> Result<(), StorageError> {
+        assert!(
+            from + len <= self.size() && to + len <= other.size() && !std::ptr::eq(self, other)
+        );
+        let (source, target) = (self.addr() + from, other.addr() + to);
+        // SAFETY: both ranges lie in separate allocations that the two buffers keep mapped.
+        unsafe {
+            match self.device().or(other.device()) {
+                Some(device) => return kvferry::cuda::copy(target, source, len, device),
+                None => std::ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, len),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    /// UCX over TCP copies to whatever address a late message names, and peers' NIXL refuses an address
+    /// that comes back with a new key. So the addresses of registered host memory are never given up.
+    fn drop(&mut self) {
+        let _ = self.device().map(kvferry::cuda::context);
+        let was_registered = self.registration.take().is_some();
+        if let Some(Storage::Host(host)) = self.storage.take()
+            && let Some(host) = Arc::into_inner(host).filter(|_| was_registered)
+        {
+            host.retire();
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The agent's memory, and the one place that moves bytes with NIXL.
+//!
+//! Each RDMA card, or else the whole agent, has one [owner](owner) thread. A worker's rings belong to
+//! the owner of its nearest card, so workers on different cards never queue behind one another.
+
+mod buffer;
+pub mod devices;
+mod nixl;
+mod owner;
+mod rings;
+mod ucx;
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result};
+use kvferry::Transport;
+use kvferry::wire::SegmentId;
+use kvferry::wire::local::Slot;
+use tokio::sync::mpsc::UnboundedSender;
+
+pub use self::buffer::Buffer;
+use self::owner::{Command, Owner};
+use self::rings::Rings;
+use crate::config::{Config, TransportChoice};
+use crate::protocol::{LinkId, Order, OrderId, Read, ReadId, Segment, Write};
+use crate::topology::Topology;
+
+/// What the owners have finished.
+#[derive(Debug)]
+pub enum Done {
+    Allocated(OrderId, kvferry::Result<Vec<(Segment, Arc<Buffer>)>>),
+    Written(LinkId, Slot, kvferry::Result<()>),
+    Drained(ReadId, kvferry::Result<u64>),
+}
+
+/// Hands the protocol's work to the owner threads.
+#[derive(Debug)]
+pub struct Mover {
+    pub transport: Transport,
+    topology: Topology,
+    rings: Arc<Rings>,
+    owners: Vec<Owner>,
+    buffers: HashMap<SegmentId, Arc<Buffer>>,
+}
+
+impl Mover {
+    /// `ip` is where peers reach this agent. It sets variables, so call it before any thread starts.
+    pub fn start(config: &Config, ip: IpAddr, done: &UnboundedSender<Done>) -> Result<Self> {
+        let (transport, devices) = choose(config, ip)?;
+        if transport != Transport::Quic {
+            ucx::configure(transport, ip);
+            kvferry::storage::load_nixl().with_context(|| {
+                format!("the {transport} transport needs NIXL, which --transport quic does not")
+            })?;
+        }
+        let topology = Topology::detect()?;
+        let rings = Arc::new(Rings::new(config, transport));
+        let owners = devices.into_iter().enumerate().map(|(index, device)| {
+            let place = device.as_deref().and_then(|port| topology.place_card(devices::card(port)));
+            Owner::spawn(index, device, place, rings.clone(), done.clone())
+        });
+        let owners = owners.collect::<Result<_>>()?;
+        Ok(Self { transport, topology, rings, owners, buffers: HashMap::new() })
+    }
+
+    /// The network devices in use, as UCX names them.
+    pub fn devices(&self) -> Vec<&str> {
+        self.owners.iter().filter_map(|owner| owner.device.as_deref()).collect()
+    }
+
+    pub fn stranded_bytes(&self) -> u64 {
+        self.rings.stranded_bytes.load(Ordering::Relaxed)
+    }
+
+    /// The memory of a segment that the protocol has been told of, and has not freed.
+    pub fn buffer(&self, id: SegmentId) -> &Arc<Buffer> {
+        &self.buffers[&id]
+    }
+
+    /// `files` are those of the order's imports of host memory.
+    pub fn allocate(&self, order: Order, files: Vec<OwnedFd>) {
+        let gpu = order.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.as_str());
+        let placement = self.topology.place(gpu, order.place.pid);
+        let nearest = self.owners.iter().position(|owner| {
+            owner.device.as_deref().map(devices::card) == placement.card.as_deref()
+        });
+        let owner = nearest.unwrap_or(order.place.worker.0 as usize % self.owners.len());
+        self.owners[owner].send(Command::Allocate(order, files, placement.numa_node));
+    }
+
+    /// Takes what [`Done::Allocated`] has brought.
+    pub fn adopt(&mut self, made: Vec<(Segment, Arc<Buffer>)>) -> Vec<Segment> {
+        let (segments, buffers): (Vec<_>, Vec<_>) = made.into_iter().unzip();
+        self.buffers.extend(segments.iter().map(|segment| segment.remote.id).zip(buffers));
+        segments
+    }
+
+    pub fn free(&mut self, id: SegmentId, quarantined: bool) {
+        if let Some(buffer) = self.buffers.remove(&id) {
+            self.owners[buffer.owner].send(Command::Free(buffer, quarantined));
+        }
+    }
+
+    /// Writes with NIXL or, on the local link, copies.
+    pub fn write(&self, write: Write) {
+        let from = self.buffer(write.from.segment).clone();
+        let owner = &self.owners[from.owner];
+        owner.send(match write.link {
+            LinkId::LOCAL => Command::Copy(from, self.buffer(write.to.id).clone(), write),
+            _ => Command::Write(from, write),
+        });
+    }
+
+    pub fn read(&self, read: Read) {
+        let into: Vec<_> = read.to.iter().map(|id| self.buffer(*id).clone()).collect();
+        self.owners[into[0].owner].send(Command::Read(into, read));
+    }
+
+    /// Gives up the link's writes, and in time what NIXL knows of its peer.
+    pub fn link_down(&self, link: LinkId) {
+        self.owners.iter().for_each(|owner| owner.send(Command::LinkDown(link)));
+    }
+}
+
+/// The transport, and the network device of each owner.
+fn choose(config: &Config, ip: IpAddr) -> Result<(Transport, Vec<Option<String>>)> {
+    let rdma = || {
+        let ports = devices::usable_rdma_ports(&config.rdma_devices)?;
+        anyhow::Ok((Transport::Rdma, ports.into_iter().map(Some).collect()))
+    };
+    let quic = (Transport::Quic, vec![None]);
+    match config.transport {
+        TransportChoice::Quic => Ok(quic),
+        TransportChoice::Tcp => Ok((Transport::Tcp, vec![Some(devices::interface_of(ip)?)])),
+        TransportChoice::Auto if config.rdma_devices.is_empty() => rdma().or_else(|why| {
+            tracing::warn!("bytes will move over QUIC, which is slower than RDMA: {why}");
+            Ok(quic)
+        }),
+        TransportChoice::Auto | TransportChoice::Rdma => {
+            rdma().context("cannot move bytes over RDMA; mend that, or choose --transport quic")
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! One NIXL agent: what it knows of its peers, and posting to them.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use anyhow::Context;
+use kvferry::wire::SegmentId;
+use kvferry::{Error, ErrorKind, Result, cuda};
+use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
+
+use super::buffer::Buffer;
+use crate::protocol::LinkId;
+use crate::protocol::peer::{NixlAccess, Remote};
+
+/// With a delay the progress thread sleeps on UCX's descriptor. With none it spins a whole core.
+const PROGRESS_DELAY_US: u64 = 100_000;
+
+/// NIXL forgets a peer's regions only all together, which is done once it has this many.
+const REGIONS_PER_PEER: usize = 4096;
+
+pub(super) struct Nixl {
+    pub device: String,
+    agent: Agent,
+    name: String,
+    connection: Vec<u8>,
+    peers: HashMap<String, Peer>,
+}
+
+#[derive(Default)]
+struct Peer {
+    regions: HashMap<SegmentId, (Option<u32>, Range<u64>)>,
+    links: HashSet<LinkId>,
+    running: usize,
+    /// Whether it must be forgotten, and learned again, before its next transfer.
+    stale: bool,
+}
+
+/// Bytes that are contiguous on both sides.
+pub(super) struct Piece<'a> {
+    pub here: (&'a Buffer, usize),
+    pub there: (&'a Remote, u64),
+    pub len: usize,
+}
+
+/// A transfer that NIXL has. Give it back to [`Nixl::finish`].
+pub(super) struct Posted {
+    request: XferRequest,
+    peer: String,
+    complete: bool,
+}
+
+impl Nixl {
+    /// `device` is an interface, or a card and its port.
+    pub fn start(device: &str) -> anyhow::Result<Self> {
+        // A peer refuses a name that it has seen with other details, so each incarnation has its own.
+        let name = format!("kvferry-{:032x}", fastrand::u128(..));
+        let config = AgentConfig {
+            enable_prog_thread: true,
+            enable_listen_thread: false,
+            pthr_delay_us: PROGRESS_DELAY_US,
+            ..AgentConfig::default()
+        };
+        let agent = Agent::new_configured(&name, &config).context("NIXL did not start")?;
+        let (_, mut parameters) = agent
+            .get_plugin_params("UCX")
+            .context("this NIXL has no UCX plugin; install its wheel")?;
+        parameters.set("engine_config", &format!("NET_DEVICES={device}"))?;
+        agent.create_backend("UCX", &parameters).with_context(|| {
+            format!(
+                "UCX cannot use {device}: check that its link is up and, for an RDMA card, that its \
+                 driver (ibverbs-providers) is installed and `ulimit -l` is unlimited"
+            )
+        })?;
+        let connection = agent.get_local_partial_md(&RegDescList::new(MemType::Dram)?, None)?;
+        Ok(Self { device: device.into(), agent, name, connection, peers: HashMap::new() })
+    }
+
+    pub fn agent(&self) -> &Agent {
+        &self.agent
+    }
+
+    /// What a peer needs to reach a buffer that is registered with this agent.
+    pub fn access(&self, buffer: &Buffer) -> Result<NixlAccess> {
+        let (addr, device) = (buffer.addr(), buffer.device());
+        let mut list = RegDescList::new(mem_type(device)).map_err(failed("describe memory"))?;
+        list.add_desc(addr, buffer.size(), device.unwrap_or(0).into());
+        let registration =
+            self.agent.get_local_partial_md(&list, None).map_err(failed("describe memory"))?;
+        let (name, connection) = (self.name.clone(), self.connection.clone());
+        Ok(NixlAccess { name, connection, registration, addr: addr as u64, device })
+    }
+
+    /// Starts a transfer, or returns `None` if it must wait for the peer's others to end. An error can
+    /// leave some of the pieces moving.
+    pub fn post(&mut self, link: LinkId, op: XferOp, pieces: &[Piece]) -> Result<Option<Posted>> {
+        let first = pieces.first().ok_or_else(unreachable)?;
+        let (here, there) = (first.here.0.device(), access(first.there.0)?);
+        let list = |device| XferDescList::new(mem_type(device)).map_err(failed("list memory"));
+        let (mut local, mut remote) = (list(here)?, list(there.device)?);
+        if let Some(device) = here {
+            cuda::context(device)?;
+        }
+        let name = &there.name;
+        for Piece { here: (buffer, offset), there: (region, at), len } in pieces {
+            if !self.learn(link, name, region)? {
+                return Ok(None);
+            }
+            let region = access(region)?;
+            local.add_desc(buffer.addr() + offset, *len, here.unwrap_or(0).into());
+            let addr = region.addr.checked_add(*at).ok_or_else(unreachable)?;
+            remote.add_desc(addr as usize, *len, region.device.unwrap_or(0).into());
+        }
+        let peer = self.peers.get_mut(name).expect("it was just learned");
+        let posted =
+            self.agent.create_xfer_req(op, &local, &remote, name, None).and_then(|request| {
+                let complete = !self.agent.post_xfer_req(&request, None)?;
+                Ok(Posted { request, peer: name.clone(), complete })
+            });
+        peer.running += usize::from(posted.is_ok());
+        peer.stale |= posted.is_err();
+        posted.map(Some).map_err(failed("start a transfer"))
+    }
+
+    /// Says whether NIXL now knows the region.
+    fn learn(&mut self, link: LinkId, name: &str, region: &Remote) -> Result<bool> {
+        let access = access(region)?;
+        let span = access.addr..access.addr.checked_add(region.len).ok_or_else(unreachable)?;
+        if !self.peers.contains_key(name) {
+            self.peers.insert(name.into(), Peer::default());
+        }
+        let peer = self.peers.get_mut(name).expect("it is there");
+        peer.links.insert(link);
+        if !peer.stale && peer.regions.contains_key(&region.id) {
+            return Ok(true);
+        }
+        // CUDA gives a freed address out again, and NIXL would go on using the old key for it.
+        let overlaps = |(device, old): &(Option<u32>, Range<u64>)| {
+            *device == access.device && old.start < span.end && span.start < old.end
+        };
+        peer.stale |= peer.regions.len() >= REGIONS_PER_PEER || peer.regions.values().any(overlaps);
+        if peer.stale {
+            if peer.running == 0 {
+                // NIXL has done this by itself if it saw the peer disconnect.
+                let _ = self.agent.invalidate_remote_md(name);
+                (peer.regions, peer.stale) = (HashMap::new(), false);
+            }
+            return Ok(false);
+        }
+        let connection = peer.regions.is_empty().then_some(&access.connection);
+        for blob in connection.into_iter().chain([&access.registration]) {
+            let loaded = self.agent.load_remote_md(blob).map_err(failed("connect to the peer"));
+            loaded
+                .and_then(|theirs| if theirs == name { Ok(()) } else { Err(unreachable()) })
+                .inspect_err(|_| peer.stale = true)?;
+        }
+        peer.regions.insert(region.id, (access.device, span));
+        Ok(true)
+    }
+
+    /// Says whether the transfer is complete, at the far side too. Over TCP this also does the copying.
+    pub fn poll(&self, posted: &Posted) -> Result<bool> {
+        let status =
+            || self.agent.get_xfer_status(&posted.request).map_err(failed("move the bytes"));
+        Ok(posted.complete || status()?.is_success())
+    }
+
+    pub fn finish(&mut self, Posted { request, peer, .. }: Posted, succeeded: bool) {
+        drop(request);
+        if let Some(peer) = self.peers.get_mut(&peer) {
+            peer.running -= 1;
+            peer.stale |= !succeeded;
+            if peer.links.is_empty() {
+                self.forget_unused();
+            }
+        }
+    }
+
+    pub fn link_down(&mut self, link: LinkId) {
+        for peer in self.peers.values_mut() {
+            peer.links.remove(&link);
+        }
+        self.forget_unused();
+    }
+
+    fn forget_unused(&mut self) {
+        let unused = self.peers.extract_if(|_, peer| peer.links.is_empty() && peer.running == 0);
+        unused.for_each(|(name, _)| drop(self.agent.invalidate_remote_md(&name)));
+    }
+}
+
+fn mem_type(device: Option<u32>) -> MemType {
+    if device.is_some() { MemType::Vram } else { MemType::Dram }
+}
+
+fn access(remote: &Remote) -> Result<&NixlAccess> {
+    remote.nixl.as_ref().ok_or_else(unreachable)
+}
+
+fn unreachable() -> Error {
+    ErrorKind::Protocol.because("the peer described memory that NIXL cannot reach")
+}
+
+fn failed(what: &'static str) -> impl Fn(nixl_sys::NixlError) -> Error {
+    move |cause| {
+        ErrorKind::Transport.because(format!(
+            "NIXL could not {what}: {cause}; retry, and if the peer is alive run `kvferry doctor --peer`"
+        ))
+    }
+}

@@ -1,0 +1,265 @@
+//! The thread that owns one NIXL agent: NIXL has one lock for all calls, and only polling to show that
+//! a transfer has ended.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use kvferry::{Error, Result};
+use nixl_sys::XferOp;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::Done;
+use super::buffer::Buffer;
+use super::nixl::{Nixl, Piece, Posted};
+use super::rings::{Maker, Rings};
+use crate::protocol::{LinkId, Order, Read, Write};
+use crate::topology::Placement;
+
+/// A healthy transfer shows progress within this, so the thread polls without sleeping until then.
+const SPIN: Duration = Duration::from_millis(2);
+/// After that it sleeps for this share of the time that it has waited.
+const SLEEP_SHARE: u32 = 16;
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// How long a write to a lost peer keeps its memory. NIXL can neither cancel it nor time it out.
+const ABANDONED_LIFE: Duration = Duration::from_secs(60);
+/// A read that NIXL has failed may have pieces still moving. The card's retries end well within this.
+const READ_SETTLE: Duration = Duration::from_secs(2);
+
+pub(super) enum Command {
+    Allocate(Order, Vec<OwnedFd>, Option<u32>),
+    /// With whether a lost peer may still write to it.
+    Free(Arc<Buffer>, bool),
+    Copy(Arc<Buffer>, Arc<Buffer>, Write),
+    Write(Arc<Buffer>, Write),
+    Read(Vec<Arc<Buffer>>, Read),
+    LinkDown(LinkId),
+}
+
+#[derive(Debug)]
+pub(super) struct Owner {
+    pub device: Option<String>,
+    /// The protocol's slots and limits bound this queue.
+    commands: mpsc::Sender<Command>,
+}
+
+impl Owner {
+    /// Returns once NIXL has started on `device`. With none, the thread only allocates and copies.
+    pub fn spawn(
+        index: usize,
+        device: Option<String>,
+        placement: Option<Placement>,
+        rings: Arc<Rings>,
+        done: UnboundedSender<Done>,
+    ) -> anyhow::Result<Self> {
+        let ((commands, inbox), (report, started)) = (mpsc::channel(), mpsc::channel());
+        let owner = Self { device: device.clone(), commands };
+        let run = move || {
+            // NIXL's progress thread inherits the binding.
+            if let Some(Err(error)) = placement.map(|placement| placement.bind_current_thread()) {
+                tracing::warn!(%error, "a card's thread could not be bound to its CPUs");
+            }
+            match device.as_deref().map(Nixl::start).transpose() {
+                Ok(nixl) => {
+                    let _ = report.send(Ok(()));
+                    let (transfers, stranded) = Default::default();
+                    Thread { index, nixl, rings, done, transfers, stranded }.run(&inbox);
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        };
+        std::thread::Builder::new().name(format!("kvferry-move{index}")).spawn(run)?;
+        started.recv().context("the transport's thread has ended")??;
+        Ok(owner)
+    }
+
+    pub fn send(&self, command: Command) {
+        self.commands.send(command).expect("the thread runs for as long as it has an owner");
+    }
+}
+
+struct Thread {
+    index: usize,
+    nixl: Option<Nixl>,
+    rings: Arc<Rings>,
+    done: UnboundedSender<Done>,
+    transfers: Vec<Transfer>,
+    /// GPU memory that something may still use. It cannot be covered as host memory can.
+    stranded: Vec<Arc<Buffer>>,
+}
+
+/// A transfer in flight owns its memory.
+struct Transfer {
+    what: What,
+    state: State,
+    since: Instant,
+    /// Whether its link is gone, so that nobody waits for it.
+    abandoned: bool,
+}
+
+enum What {
+    Write(Arc<Buffer>, Write),
+    Read(Vec<Arc<Buffer>>, Read),
+}
+
+enum State {
+    Unposted,
+    Posted(Posted),
+    Settling(Error, Instant),
+}
+
+impl Thread {
+    fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+        loop {
+            let command = match self.pause() {
+                Some(Duration::ZERO) => {
+                    std::thread::yield_now();
+                    inbox.try_recv().ok()
+                }
+                Some(pause) => inbox.recv_timeout(pause).ok(),
+                None => match inbox.recv() {
+                    Ok(command) => Some(command),
+                    // Destroying a NIXL agent can abort its peers, and the process is about to exit.
+                    Err(_) => return std::mem::forget(self),
+                },
+            };
+            command.into_iter().chain(inbox.try_iter()).for_each(|command| self.obey(command));
+            for transfer in std::mem::take(&mut self.transfers) {
+                self.advance(transfer);
+            }
+        }
+    }
+
+    /// How long to wait for a command before polling again. `None` if there is nothing to poll.
+    fn pause(&self) -> Option<Duration> {
+        let waited = self.transfers.iter().map(|transfer| transfer.since).max()?.elapsed();
+        Some(if waited < SPIN { Duration::ZERO } else { (waited / SLEEP_SHARE).min(LONGEST_SLEEP) })
+    }
+
+    fn obey(&mut self, command: Command) {
+        let start = |what| Transfer {
+            what,
+            state: State::Unposted,
+            since: Instant::now(),
+            abandoned: false,
+        };
+        match command {
+            Command::Allocate(order, files, numa_node) => {
+                let maker = Maker { owner: self.index, nixl: self.nixl.as_ref(), numa_node };
+                self.report(Done::Allocated(order.id, self.rings.fill(&order, files, maker)));
+            }
+            Command::Free(buffer, true) => self.strand(buffer),
+            Command::Free(buffer, false) => drop(buffer),
+            Command::Copy(from, to, write) => {
+                let copied =
+                    from.copy_to(from.offset(write.from.index), &to, write.offset, write.len);
+                self.report(Done::Written(write.link, write.from, copied.map_err(Error::from)));
+            }
+            Command::Write(from, write) => self.transfers.push(start(What::Write(from, write))),
+            Command::Read(into, read) => self.transfers.push(start(What::Read(into, read))),
+            Command::LinkDown(link) => {
+                let of_link = |transfer: &Transfer| transfer.what.link() == link;
+                let unposted = |t: &mut Transfer| of_link(t) && matches!(t.state, State::Unposted);
+                for transfer in self.transfers.extract_if(.., unposted).collect::<Vec<_>>() {
+                    let lost = kvferry::ErrorKind::PeerUnavailable.because("the peer was lost");
+                    self.report(transfer.what.ended(Err(lost)));
+                }
+                for transfer in self.transfers.iter_mut().filter(|transfer| of_link(transfer)) {
+                    transfer.abandoned = matches!(transfer.what, What::Write(..));
+                }
+                self.nixl.iter_mut().for_each(|nixl| nixl.link_down(link));
+            }
+        }
+    }
+
+    /// Posts or polls a transfer, and keeps it unless it has ended.
+    fn advance(&mut self, mut transfer: Transfer) {
+        let nixl = self.nixl.as_mut().expect("only NIXL's transports write and read here");
+        let expired = transfer.abandoned && transfer.since.elapsed() > ABANDONED_LIFE;
+        let outcome = match std::mem::replace(&mut transfer.state, State::Unposted) {
+            State::Unposted => transfer.what.post(nixl).map(|posted| {
+                transfer.state = posted.map_or(State::Unposted, State::Posted);
+                false
+            }),
+            State::Posted(posted) => {
+                let outcome = nixl.poll(&posted);
+                match outcome {
+                    Ok(false) if !expired => transfer.state = State::Posted(posted),
+                    _ => nixl.finish(posted, outcome == Ok(true)),
+                }
+                outcome
+            }
+            State::Settling(error, until) if Instant::now() >= until => {
+                return self.report(transfer.what.ended(Err(error)));
+            }
+            settling => {
+                transfer.state = settling;
+                Ok(false)
+            }
+        };
+        match (outcome, &transfer.what) {
+            (Ok(false), What::Write(from, _)) if expired => self.strand(from.clone()),
+            (Ok(false), _) => self.transfers.push(transfer),
+            (Err(error), What::Read(..)) => {
+                transfer.state = State::Settling(error, Instant::now() + READ_SETTLE);
+                self.transfers.push(transfer);
+            }
+            (outcome, what) => self.report(what.ended(outcome.map(drop))),
+        }
+    }
+
+    fn strand(&mut self, buffer: Arc<Buffer>) {
+        if buffer.device().is_some() && !self.stranded.iter().any(|kept| Arc::ptr_eq(kept, &buffer))
+        {
+            tracing::warn!(
+                bytes = buffer.size(),
+                "keeping GPU memory that a lost peer may still use"
+            );
+            self.rings.stranded_bytes.fetch_add(buffer.size() as u64, Ordering::Relaxed);
+            self.stranded.push(buffer);
+        }
+    }
+
+    /// Nobody listens once the agent is exiting.
+    fn report(&self, done: Done) {
+        let _ = self.done.send(done);
+    }
+}
+
+impl What {
+    fn link(&self) -> LinkId {
+        match self {
+            Self::Write(_, write) => write.link,
+            Self::Read(_, read) => read.link,
+        }
+    }
+
+    fn post(&self, nixl: &mut Nixl) -> Result<Option<Posted>> {
+        match self {
+            Self::Write(from, write) => {
+                let here = (&**from, from.offset(write.from.index));
+                let piece = Piece { here, there: (&write.to, write.offset as u64), len: write.len };
+                nixl.post(write.link, XferOp::Write, &[piece])
+            }
+            Self::Read(into, read) => {
+                let pieces = read.runs.iter().map(|run| Piece {
+                    here: (&*into[run.to.0 as usize], run.to.1 as usize),
+                    there: (&read.from[run.from.0 as usize], run.from.1),
+                    len: run.len as usize,
+                });
+                nixl.post(read.link, XferOp::Read, &pieces.collect::<Vec<_>>())
+            }
+        }
+    }
+
+    fn ended(&self, outcome: Result<()>) -> Done {
+        match self {
+            Self::Write(_, write) => Done::Written(write.link, write.from, outcome),
+            Self::Read(_, read) => {
+                Done::Drained(read.id, outcome.map(|()| read.runs.iter().map(|run| run.len).sum()))
+            }
+        }
+    }
+}

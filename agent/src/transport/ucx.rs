@@ -1,0 +1,59 @@
+//! UCX's settings. They go through the environment, since that overrides every other source and NIXL's
+//! own parameter cannot hold a comma.
+#![allow(unsafe_code)]
+
+use std::env;
+use std::net::IpAddr;
+
+use kvferry::Transport;
+
+/// Call this before NIXL is loaded, and before the process has a second thread.
+pub(super) fn configure(transport: Transport, ip: IpAddr) {
+    // What the promises rest on. NIXL refuses a list without cuda_copy where there is a GPU.
+    let mut required = vec![("UCX_NET_DEVICES", None)];
+    // What a user's own variable may change.
+    let mut defaults = vec![
+        // UCX would otherwise take over SIGHUP, and log to standard output.
+        ("UCX_DEBUG_SIGNO", "0"),
+        ("UCX_LOG_FILE", "stderr"),
+        // The CUDA transports are listed whether or not there is a GPU.
+        ("UCX_WARN_INVALID_CONFIG", "n"),
+        ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+        ("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"),
+    ];
+    if transport == Transport::Rdma {
+        required.extend([
+            ("UCX_TLS", Some("rc,cuda_copy,cuda_ipc")),
+            ("UCX_PROTO_EMULATION_ENABLE", Some("n")),
+            // The cache would keep a quarantined segment's key valid.
+            ("UCX_RCACHE_ENABLE", Some("n")),
+        ]);
+        // A dead peer fails a transfer in under 2 s, where the defaults take 43 s.
+        defaults.extend([("UCX_RC_TIMEOUT", "100ms"), ("UCX_RC_RETRY_COUNT", "6")]);
+    } else {
+        let family = if ip.to_canonical().is_ipv6() { "inet6" } else { "inet" };
+        required.extend([
+            ("UCX_TLS", Some("tcp,cuda_copy,cuda_ipc")),
+            ("UCX_TCP_AF_PRIO", Some(family)),
+            // A blocking connect to an absent peer would stop every other peer's writes.
+            ("UCX_TCP_CONN_NB", Some("y")),
+        ]);
+    }
+
+    for (name, value) in &required {
+        if env::var_os(name).is_some_and(|theirs| value.is_none_or(|ours| theirs != ours)) {
+            tracing::warn!("{name} is ignored: --transport and --rdma-devices decide it");
+        }
+    }
+    defaults.retain(|(name, _)| env::var_os(name).is_none());
+    for (name, value) in required.into_iter().chain(defaults.into_iter().map(|(n, v)| (n, Some(v))))
+    {
+        // SAFETY: the process has one thread, so nothing reads the environment meanwhile.
+        unsafe {
+            match value {
+                Some(value) => env::set_var(name, value),
+                None => env::remove_var(name),
+            }
+        }
+    }
+}
