@@ -36,6 +36,7 @@ pub mod cuda;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+mod fork;
 mod geometry;
 #[doc(hidden)]
 pub mod limits;

@@ -2,7 +2,6 @@
 
 mod copier;
 mod fences;
-mod fork;
 mod offer;
 mod options;
 mod pool;

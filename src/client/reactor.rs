@@ -9,10 +9,10 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::MutexGuard;
 
 use super::copier::Copier;
-use super::fork::Socket;
 use super::segment::Segment;
 use super::shared::{Link, Shared, State};
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::Socket;
 use crate::limits::{HEARTBEAT, SILENCE};
 use crate::wire::Hello;
 use crate::wire::local::{Memory, ToAgent, ToWorker};

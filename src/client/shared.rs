@@ -10,7 +10,6 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
 use super::fences::Fences;
-use super::fork::{self, Socket};
 use super::offer::Ending;
 use super::pull::Progress;
 use super::registry::Registration;
@@ -19,6 +18,7 @@ use super::watch::Watch;
 use super::{copier, reactor};
 use crate::engine::{Engine, Event, OfferId, PullId};
 use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::fork::{self, Socket};
 use crate::wire::socket::Outgoing;
 use crate::wire::ticket::random;
 use crate::wire::{PoolId, SegmentId};

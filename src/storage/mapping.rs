@@ -3,7 +3,6 @@
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
-use std::process;
 use std::ptr::NonNull;
 
 use nix::errno::Errno;
@@ -17,7 +16,7 @@ const SCRATCH: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 pub(super) struct Mapping {
     start: NonNull<c_void>,
     len: NonZeroUsize,
-    pid: u32,
+    generation: u64,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread.
@@ -36,7 +35,7 @@ impl Mapping {
                 None => mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | flags),
             }
         }?;
-        let mapping = Self { start, len, pid: process::id() };
+        let mapping = Self { start, len, generation: crate::fork::generation() };
         // Copy-on-write after a fork would move the parent's pages away from under a network card.
         mapping.advise(MmapAdvise::MADV_DONTFORK)?;
         Ok(mapping)
@@ -52,7 +51,7 @@ impl Mapping {
 
     /// False in a `fork` child, where the range is unmapped or has been reused.
     pub fn is_mapped(&self) -> bool {
-        self.pid == process::id()
+        self.generation == crate::fork::generation()
     }
 
     pub fn ask_for_huge_pages(&self) -> nix::Result<()> {

@@ -1,4 +1,5 @@
-//! Keeps agent sockets out of forked children, where a copy would hide the worker's death.
+//! Tells a forked child from its parent with no system call, and keeps agent sockets out of the child,
+//! where a copy would hide the worker's death.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -17,8 +18,8 @@ const FREE: i32 = -1;
 static SOCKETS: [AtomicI32; 1024] = [const { AtomicI32::new(FREE) }; 1024];
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// How many forks lie between the first client and this process.
-pub(super) fn generation() -> u64 {
+/// How many forks lie between the first call and this process.
+pub(crate) fn generation() -> u64 {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
         // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
@@ -37,7 +38,7 @@ extern "C" fn in_child() {
 }
 
 /// A non-blocking connection that children do not inherit.
-pub(super) struct Socket {
+pub(crate) struct Socket {
     fd: OwnedFd,
     entry: &'static AtomicI32,
 }
