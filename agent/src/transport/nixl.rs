@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Context;
 use kvferry::wire::SegmentId;
-use kvferry::{Error, ErrorKind, Result, cuda};
+use kvferry::{Error, ErrorKind, Result, Transport, cuda};
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
 use super::buffer::Buffer;
@@ -20,8 +20,11 @@ const REGIONS_PER_PEER: usize = 4096;
 
 pub(super) struct Nixl {
     pub device: String,
+    /// Starts transfers.
     agent: Agent,
-    name: String,
+    /// Is written to and read from. It is another agent over TCP, where polling does the copying and
+    /// holds UCX's spin lock, so that a progress thread would only fight the poller for it.
+    target: Agent,
     connection: Vec<u8>,
     peers: HashMap<String, Peer>,
 }
@@ -51,42 +54,29 @@ pub(super) struct Posted {
 
 impl Nixl {
     /// `device` is an interface, or a card and its port.
-    pub fn start(device: &str) -> anyhow::Result<Self> {
-        // A peer refuses a name that it has seen with other details, so each incarnation has its own.
-        let name = format!("kvferry-{:032x}", fastrand::u128(..));
-        let config = AgentConfig {
-            enable_prog_thread: true,
-            enable_listen_thread: false,
-            pthr_delay_us: PROGRESS_DELAY_US,
-            ..AgentConfig::default()
+    pub fn start(device: &str, transport: Transport) -> anyhow::Result<Self> {
+        let target = start_agent(device, true)?;
+        let agent = match transport {
+            Transport::Tcp => start_agent(device, false)?,
+            _ => target.clone(),
         };
-        let agent = Agent::new_configured(&name, &config).context("NIXL did not start")?;
-        let (_, mut parameters) = agent
-            .get_plugin_params("UCX")
-            .context("this NIXL has no UCX plugin; install its wheel")?;
-        parameters.set("engine_config", &format!("NET_DEVICES={device}"))?;
-        agent.create_backend("UCX", &parameters).with_context(|| {
-            format!(
-                "UCX cannot use {device}: check that its link is up and, for an RDMA card, that its \
-                 driver (ibverbs-providers) is installed and `ulimit -l` is unlimited"
-            )
-        })?;
-        let connection = agent.get_local_partial_md(&RegDescList::new(MemType::Dram)?, None)?;
-        Ok(Self { device: device.into(), agent, name, connection, peers: HashMap::new() })
+        let connection = target.get_local_partial_md(&RegDescList::new(MemType::Dram)?, None)?;
+        Ok(Self { device: device.into(), agent, target, connection, peers: HashMap::new() })
     }
 
-    pub fn agent(&self) -> &Agent {
-        &self.agent
+    /// The agent to register memory with, given whether peers are to reach it.
+    pub fn agent(&self, exposed: bool) -> &Agent {
+        if exposed { &self.target } else { &self.agent }
     }
 
-    /// What a peer needs to reach a buffer that is registered with this agent.
+    /// What a peer needs to reach a buffer that is exposed.
     pub fn access(&self, buffer: &Buffer) -> Result<NixlAccess> {
         let (addr, device) = (buffer.addr(), buffer.device());
         let mut list = RegDescList::new(mem_type(device)).map_err(failed("describe memory"))?;
         list.add_desc(addr, buffer.size(), device.unwrap_or(0).into());
         let registration =
-            self.agent.get_local_partial_md(&list, None).map_err(failed("describe memory"))?;
-        let (name, connection) = (self.name.clone(), self.connection.clone());
+            self.target.get_local_partial_md(&list, None).map_err(failed("describe memory"))?;
+        let (name, connection) = (self.target.name(), self.connection.clone());
         Ok(NixlAccess { name, connection, registration, addr: addr as u64, device })
     }
 
@@ -186,6 +176,28 @@ impl Nixl {
         let unused = self.peers.extract_if(|_, peer| peer.links.is_empty() && peer.running == 0);
         unused.for_each(|(name, _)| drop(self.agent.invalidate_remote_md(&name)));
     }
+}
+
+fn start_agent(device: &str, progress_thread: bool) -> anyhow::Result<Agent> {
+    // A peer refuses a name that it has seen with other details, so each incarnation has its own.
+    let name = format!("kvferry-{:032x}", fastrand::u128(..));
+    let config = AgentConfig {
+        enable_prog_thread: progress_thread,
+        enable_listen_thread: false,
+        pthr_delay_us: PROGRESS_DELAY_US,
+        ..AgentConfig::default()
+    };
+    let agent = Agent::new_configured(&name, &config).context("NIXL did not start")?;
+    let plugin = agent.get_plugin_params("UCX");
+    let (_, mut parameters) = plugin.context("this NIXL has no UCX plugin; install its wheel")?;
+    parameters.set("engine_config", &format!("NET_DEVICES={device}"))?;
+    agent.create_backend("UCX", &parameters).with_context(|| {
+        format!(
+            "UCX cannot use {device}: check that its link is up and, for an RDMA card, that its \
+             driver (ibverbs-providers) is installed and `ulimit -l` is unlimited"
+        )
+    })?;
+    Ok(agent)
 }
 
 fn mem_type(device: Option<u32>) -> MemType {

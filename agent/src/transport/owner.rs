@@ -61,7 +61,7 @@ impl Owner {
             if let Some(Err(error)) = placement.map(|placement| placement.bind_current_thread()) {
                 tracing::warn!(%error, "a card's thread could not be bound to its CPUs");
             }
-            match device.as_deref().map(Nixl::start).transpose() {
+            match device.as_deref().map(|device| Nixl::start(device, rings.transport)).transpose() {
                 Ok(nixl) => {
                     let _ = report.send(Ok(()));
                     let (transfers, stranded) = Default::default();

@@ -29,7 +29,7 @@ const STRANDED_BYTES: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub(super) struct Rings {
-    transport: Transport,
+    pub transport: Transport,
     slot_len: Option<usize>,
     device_slot_len: Option<usize>,
     device_ring: DeviceRingChoice,
@@ -116,7 +116,7 @@ impl Rings {
         let storage = DeviceStorage::new(slots * slot_len, device)?;
         let memory = Memory::Device(storage.ipc_handle()?);
         maker.finish(
-            id,
+            (id, what),
             Storage::Device(storage.into()),
             (slots, slot_len),
             memory,
@@ -148,7 +148,13 @@ impl Rings {
             None => "host, unlocked (raise `ulimit -l` to keep it out of swap)".into(),
         };
         backing.extend(storage.numa_node().map(|node| format!(", NUMA node {node}")));
-        maker.finish(id, Storage::Host(storage.into()), (slots, slot_len), Memory::Host, backing)
+        maker.finish(
+            (id, what),
+            Storage::Host(storage.into()),
+            (slots, slot_len),
+            Memory::Host,
+            backing,
+        )
     }
 }
 
@@ -175,20 +181,22 @@ fn import(
             Storage::Device(DeviceStorage::import(*handle, len, gpu_of(place)?)?.into())
         }
     };
-    maker.finish(id, storage, (1, len), memory.clone(), String::new())
+    maker.finish((id, what), storage, (1, len), memory.clone(), String::new())
 }
 
 impl Maker<'_> {
     fn finish(
         self,
-        id: SegmentId,
+        (id, what): (SegmentId, &Purpose),
         storage: Storage,
         (slots, slot_len): (usize, usize),
         memory: Memory,
         mut backing: String,
     ) -> Result<Made> {
-        let buffer = Buffer::new(storage, slot_len, self.owner, self.nixl.map(Nixl::agent))?;
-        let nixl = self.nixl.map(|nixl| nixl.access(&buffer)).transpose()?;
+        let exposed = !matches!(what, Purpose::Send);
+        let agent = self.nixl.map(|nixl| nixl.agent(exposed));
+        let buffer = Buffer::new(storage, slot_len, self.owner, agent)?;
+        let nixl = self.nixl.filter(|_| exposed).map(|nixl| nixl.access(&buffer)).transpose()?;
         backing.extend(self.nixl.map(|nixl| format!(", through {}", nixl.device)));
         let remote = Remote { id, len: buffer.size() as u64, nixl };
         Ok((Segment { remote, slots: slots as u32, slot_len, memory, backing }, buffer.into()))
