@@ -53,7 +53,9 @@ def draw_workloads(axes: Axes, rows: list[Row]) -> None:
         medians, spread = speeds(points)
         xs = [index + (place - (len(movers) - 1) / 2) * width for index, _ in points]
         whiskers = {"elinewidth": 0.7}
-        axes.bar(xs, medians, width, yerr=spread, error_kw=whiskers, color=style(name)[0], label=name)
+        axes.bar(
+            xs, medians, width, yerr=spread, error_kw=whiskers, color=style(name)[0], label=name
+        )
     axes.set_xticks(range(len(rows)), [row["workload"] for row in rows])
     axes.set_title("Workloads")
 
@@ -65,7 +67,15 @@ def draw_sweep(axes: Axes, rows: list[Row]) -> None:
         color, marker, line = style(name)
         xs = [sizes[index] for index, _ in points]
         axes.errorbar(
-            xs, medians, spread, color=color, marker=marker, ls=line, ms=4, elinewidth=0.7, label=name
+            xs,
+            medians,
+            spread,
+            color=color,
+            marker=marker,
+            ls=line,
+            ms=4,
+            elinewidth=0.7,
+            label=name,
         )
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, [row["workload"].removeprefix("pages of ") for row in rows])

@@ -1,0 +1,101 @@
+"""Moves a request's KV cache from the workers that prefilled it to the workers that decode it.
+
+Each worker connects a `Client` to the `kvferry agent` on its node and registers its cache::
+
+    pool = kvferry.Client().register([(k, v) for k, v in cache])
+
+    offer = pool.offer(blocks, tokens, fingerprint=digest)  # prefill; send offer.ticket to decode
+    pool.pull(tickets, blocks, fingerprint=digest).wait()  # decode
+
+The connector for vLLM is in `kvferry.vllm`.
+"""
+
+from ._client import Client, Group, Pool, default_socket_path, ticket
+from ._native import __version__
+from ._plan import KvAtCtx, MemoryRequirements, Plan, plan
+from ._storage import ChunkedPrefillPageMetadata, DeviceStorage, HostStorage, PinnedStorage, Storage
+from ._transfer import Offer, OfferEnd, Pull, PullStats
+from .errors import (
+    AgentUnavailableError,
+    AllocationError,
+    CancelledError,
+    ClosedError,
+    CorruptError,
+    Error,
+    ExpiredError,
+    FingerprintMismatchError,
+    IncompatibleError,
+    InvalidArgumentError,
+    InvalidBlocksError,
+    InvalidLayoutError,
+    InvalidTicketError,
+    LimitError,
+    PeerRefusedError,
+    PeerUnavailableError,
+    PoolMismatchError,
+    ProtocolError,
+    RecomputeError,
+    RequestError,
+    RetryableError,
+    RevokedError,
+    SourceLostError,
+    TimedOutError,
+    TokenMismatchError,
+    TransportError,
+    UncoveredError,
+    UnknownOfferError,
+    UsedUpError,
+    WaitTimedOutError,
+)
+
+__all__ = [
+    "AgentUnavailableError",
+    "AllocationError",
+    "CancelledError",
+    "ChunkedPrefillPageMetadata",
+    "Client",
+    "ClosedError",
+    "CorruptError",
+    "DeviceStorage",
+    "Error",
+    "ExpiredError",
+    "FingerprintMismatchError",
+    "Group",
+    "HostStorage",
+    "IncompatibleError",
+    "InvalidArgumentError",
+    "InvalidBlocksError",
+    "InvalidLayoutError",
+    "InvalidTicketError",
+    "KvAtCtx",
+    "LimitError",
+    "MemoryRequirements",
+    "Offer",
+    "OfferEnd",
+    "PeerRefusedError",
+    "PeerUnavailableError",
+    "PinnedStorage",
+    "Plan",
+    "Pool",
+    "PoolMismatchError",
+    "ProtocolError",
+    "Pull",
+    "PullStats",
+    "RecomputeError",
+    "RequestError",
+    "RetryableError",
+    "RevokedError",
+    "SourceLostError",
+    "Storage",
+    "TimedOutError",
+    "TokenMismatchError",
+    "TransportError",
+    "UncoveredError",
+    "UnknownOfferError",
+    "UsedUpError",
+    "WaitTimedOutError",
+    "__version__",
+    "default_socket_path",
+    "plan",
+    "ticket",
+]

@@ -1,0 +1,19 @@
+"""kvferry's connector for vLLM. Give both servers this `--kv-transfer-config`::
+
+    {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm",
+     "kv_role": "kv_both"}
+
+Only `connector` and `introspect` import vLLM, so that the rest can be tested without it.
+"""
+
+from typing import Any
+
+__all__ = ["KvferryConnector"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .connector import KvferryConnector
+
+    return KvferryConnector

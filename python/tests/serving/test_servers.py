@@ -1,0 +1,244 @@
+"""Two real servers and the example's router.
+
+Prefill has blocks of 32 tokens and decode of 128. Both prefill in chunks, and decode has so few
+blocks and seats that it queues and preempts. Prefill's failure policy is `fail`, for the tests
+that turn the two around. A salt keeps each reference answer out of the prefix caches.
+"""
+
+import contextlib
+import random
+import secrets
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from servers import ROOT, Server, Service, connector, counting
+
+from harness import eventually, start_agents
+
+LEASE = 8
+WORDS = ["river", "castle", "green", "seven", "winter", "horse", "glass", "market", "king", "stone"]
+
+
+def story(words):
+    """A new prompt, whose answer depends on its first words."""
+    chosen = random.Random(secrets.token_bytes(8))
+    filler = " ".join(chosen.choices(WORDS, k=words))
+    return f"The code is {chosen.randrange(10**6)}. Words: {filler}. As I said, the code is"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with contextlib.ExitStack() as stack:
+        agents = stack.enter_context(start_agents(transport="tcp"))
+        chunked = "--max-num-batched-tokens 256"
+        prefill = Server(
+            "prefill", connector(agents[0], "fail", lease=LEASE), f"{chunked} --block-size 32"
+        )
+        stack.enter_context(prefill)
+        decode = Server(
+            "decode",
+            connector(agents[1], lease=LEASE),
+            f"{chunked} --block-size 128 --max-num-seqs 4 --num-gpu-blocks-override 17",
+        )
+        stack.enter_context(decode)
+        ends = f"--prefill={prefill.url}", f"--decode={decode.url}"
+        router = stack.enter_context(Service("router", ROOT / "examples/vllm/router.py", *ends))
+        for service in (prefill, decode, router):
+            service.wait_until_ready()
+        yield SimpleNamespace(agents=agents, prefill=prefill, decode=decode, router=router)
+
+
+@pytest.fixture(autouse=True)
+def servers_live_and_hold_nothing(cluster):
+    yield
+    for server in (cluster.prefill, cluster.decode):
+        assert server.answers()
+        eventually(lambda server=server: server.metric("kv_cache_usage_perc") == 0, 60)
+    for agent in cluster.agents:
+        eventually(lambda agent=agent: (now := agent.status())["offers"] + now["pulls"] == 0)
+
+
+def alone(cluster, prompt, **options):
+    return cluster.prefill.texts(prompt, cache_salt=secrets.token_hex(), **options)
+
+
+@pytest.mark.parametrize("length", [2, 12, 33, 128, 129, 130, 1100])
+def test_decode_answers_as_one_server_does_and_computes_one_token(cluster, length):
+    prompt = random.Random(length).choices(range(300, 3000), k=length)
+    with counting(cluster.decode) as count:
+        answer = cluster.router.complete(prompt, logprobs=0)["choices"][0]
+    assert (count.computed, count.loaded) == (1, length - 1)
+    reference = cluster.prefill.complete(prompt, logprobs=0, cache_salt="alone")["choices"][0]
+    assert answer["text"] == reference["text"]
+    odds = [choice["logprobs"]["token_logprobs"] for choice in (answer, reference)]
+    assert odds[0] == pytest.approx(odds[1], abs=1e-3)
+
+
+def test_a_prompt_of_one_token_needs_no_transfer(cluster):
+    assert cluster.prefill.prefill([504]) is None
+    assert cluster.router.texts([504]) == alone(cluster, [504])
+
+
+def test_concurrent_prompts_each_get_their_own_cache(cluster):
+    prompts = [story(20 + 9 * index) for index in range(8)]
+    with ThreadPoolExecutor(8) as threads:
+        with counting(cluster.decode) as count:
+            answers = list(threads.map(cluster.router.texts, prompts))
+        assert answers == list(threads.map(lambda prompt: alone(cluster, prompt), prompts))
+    assert count.computed == 8
+
+
+def test_only_what_follows_a_shared_prefix_is_loaded(cluster):
+    prefix = random.Random(0).choices(range(300, 3000), k=256)
+    for tail, loaded in [([7, 8, 9], 258), ([400] * 40, 39), ([500], 0)]:
+        with counting(cluster.decode) as count:
+            assert cluster.router.texts(prefix + tail) == alone(cluster, prefix + tail)
+        assert (count.computed, count.loaded) == (1, loaded)
+
+
+def test_samples_of_one_prompt_load_it_once(cluster):
+    prompt = random.Random(1).choices(range(300, 3000), k=131)
+    options = {"n": 3, "temperature": 0.8, "seed": 5}
+    with counting(cluster.decode) as count:
+        answers = cluster.router.texts(prompt, **options)
+    assert (count.computed, count.loaded) == (1 + 3 + 3, 130)
+    # No sample's blocks wait for the lease.
+    eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, LEASE / 2)
+    assert answers == alone(cluster, prompt, **options)
+
+
+def test_preempted_requests_answer_the_same(cluster):
+    # Four of these fill decode's 16 blocks, and each soon needs a fifth.
+    shared = random.Random(2).choices(range(300, 3000), k=505)
+    prompts = [[*shared[:-1], token] for token in range(600, 604)]
+    options = {"max_tokens": 24, "ignore_eos": True}
+    before = cluster.decode.metric("num_preemptions_total")
+
+    def prefill(prompt):
+        return cluster.prefill.prefill(prompt, cache_salt=str(prompt[-1]))
+
+    def decode(prompt, params):
+        return cluster.decode.texts(prompt, params, cache_salt=str(prompt[-1]), **options)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda p: cluster.prefill.texts(p, cache_salt=str(p[-1])), prompts))
+        answers = list(threads.map(decode, prompts, list(threads.map(prefill, prompts))))
+        assert answers == list(threads.map(lambda p: cluster.prefill.texts(p, **options), prompts))
+    assert cluster.decode.metric("num_preemptions_total") > before
+
+
+def test_a_request_that_decode_queues_keeps_its_lease(cluster):
+    prompt = story(40)
+    long = {"max_tokens": 2000, "ignore_eos": True, "timeout": 2 * LEASE + 4}
+    with ThreadPoolExecutor(4) as threads:
+        for index in range(4):
+            threads.submit(cluster.decode.attempt, [index + 500], **long)
+        eventually(lambda: cluster.decode.metric("num_requests_running") == 4)
+        start = time.monotonic()
+        with counting(cluster.decode) as count:
+            answer = cluster.router.texts(prompt)
+    assert time.monotonic() - start > LEASE
+    assert count.loaded > 40
+    assert "cannot load" not in cluster.decode.log.read_text()
+    assert answer == alone(cluster, prompt)
+
+
+def test_a_late_decode_recomputes(cluster):
+    prompt = story(60)
+    params = cluster.prefill.prefill(prompt)
+    eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, 60)
+    reference = alone(cluster, prompt)
+    assert cluster.decode.texts(prompt, params) == reference
+    assert "(expired)" in cluster.decode.log.read_text()
+
+
+@pytest.mark.parametrize("difference", ["prompt", "salt"])
+def test_another_requests_params_are_recomputed_and_stay_good(cluster, difference):
+    prompt = random.Random(difference).choices(range(300, 3000), k=20)
+    other, options = (prompt[::-1], {}) if difference == "prompt" else (prompt, {"cache_salt": "b"})
+    params = cluster.prefill.prefill(prompt)
+    refusals = cluster.decode.log.read_text().count("(fingerprint_mismatch)")
+    answer = cluster.decode.texts(other, params, max_tokens=2, **options)
+    assert cluster.decode.log.read_text().count("(fingerprint_mismatch)") == refusals + 1
+    assert answer == alone(cluster, other, max_tokens=2)
+
+
+BROKEN = [
+    {"do_remote_prefill": True},
+    {"do_remote_prefill": True, "remote_block_ids": [[1]], "remote_host": "127.0.0.1"},
+    {"do_remote_prefill": "yes", "do_remote_decode": 1, "kvferry_tickets": {"a": None}},
+    {"do_remote_prefill": True, "kvferry_tickets": ["kvf1_AAAA", 7]},
+    {"do_remote_prefill": True, "kvferry_tickets": ["kvf1_AAAA"]},
+    {"do_remote_prefill": True, "kvferry_tickets": ["x" * 5_000_000]},
+    {"do_remote_prefill": True, "kvferry_tickets": ["x"] * 200_000},
+]
+
+
+def test_broken_params_recompute_or_fail_as_the_policy_says(cluster):
+    prompt = story(4)
+    reference = alone(cluster, prompt)
+    for params in BROKEN:
+        assert cluster.decode.texts(prompt, params) == reference
+        assert cluster.prefill.attempt(prompt, params)[0] == 500
+    for params in ("text", [1], 7):
+        assert cluster.decode.attempt(prompt, params)[0] == 400
+        status, text = cluster.decode.attempt(prompt, vllm_xargs={"kv_transfer_params": params})
+        assert status != 200 or reference[0] in text
+    assert cluster.router.texts(prompt) == reference
+
+
+def test_large_blocks_move_into_small_ones(cluster):
+    prompt = story(150)
+    params = cluster.decode.prefill(prompt)
+    with counting(cluster.prefill) as count:
+        answer = cluster.prefill.texts(prompt, params)
+    assert (count.computed, answer) == (1, alone(cluster, prompt))
+
+
+def test_a_frozen_prefill_is_recomputed_and_serves_again_when_it_thaws(cluster):
+    prompt = story(30)
+    reference = alone(cluster, prompt)
+    params = cluster.prefill.prefill(prompt)
+    cluster.prefill.signal(signal.SIGSTOP)
+    try:
+        assert cluster.decode.texts(prompt, params, timeout=45) == reference
+    finally:
+        cluster.prefill.signal(signal.SIGCONT)
+    assert "(source_lost)" in cluster.decode.log.read_text()
+
+    def loads():
+        with counting(cluster.decode) as count:
+            cluster.router.texts(story(10), max_tokens=1)
+        return count.computed == 1
+
+    eventually(loads, 60)
+
+
+def test_after_100_aborted_requests_no_block_is_held(cluster):
+    """Clients leave during prefill, in decode's queue, during the load and while decoding."""
+    chosen = random.Random(3)
+    long = {"max_tokens": 1000, "ignore_eos": True}
+
+    def abort(index):
+        prompt, patience = story(8), 0.002 * 1000 ** chosen.random()
+        params = cluster.prefill.prefill(prompt) if index % 2 else None
+        with pytest.raises(OSError, match="timed out"):
+            (cluster.decode if params else cluster.router).attempt(prompt, params, patience, **long)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(abort, range(100)))
+    prompt = story(20)
+    assert cluster.router.texts(prompt) == alone(cluster, prompt)
+
+
+def test_a_request_that_decode_rejects_frees_prefill_before_the_lease(cluster):
+    prompt = story(10)
+    expiries = cluster.prefill.log.read_text().count("expired")
+    assert (
+        cluster.decode.attempt(prompt, cluster.prefill.prefill(prompt), max_tokens=9999)[0] == 400
+    )
+    eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, 60)
+    assert cluster.prefill.log.read_text().count("expired") == expiries

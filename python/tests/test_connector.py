@@ -1,0 +1,323 @@
+"""The connector's own logic, over real agents. vLLM's part is played by `Server`."""
+
+import pickle
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import kvferry
+from harness import eventually, noise, same_bytes, sequence
+from kvferry.vllm import fingerprint
+from kvferry.vllm.layout import Cache, Layout, Table, split_cpu_cache
+from kvferry.vllm.messages import Rank
+from kvferry.vllm.scheduler import TICKETS, Engine, Scheduler
+from kvferry.vllm.settings import Settings
+from kvferry.vllm.worker import Results, Worker
+
+BLOCKS = 12
+LAYERS = 12
+
+
+def request(name, params=None, tokens=range(41), **fields):
+    plain = dict.fromkeys(["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"])
+    return SimpleNamespace(
+        request_id=name,
+        kv_transfer_params=params,
+        prompt_token_ids=list(tokens),
+        num_prompt_tokens=len(tokens),
+        num_computed_tokens=len(tokens),
+        **plain | {"mm_features": []} | fields,
+    )
+
+
+class Server:
+    """A scheduler and its workers. `stages` holds each pipeline stage's caches for each rank."""
+
+    def __init__(self, client, stages, settings, **engine):
+        self.workers, ranks, first = [], {}, 0
+        total = sum(len(stage[0]) for stage in stages)
+        for pp_rank, stage in enumerate(stages):
+            for tp_rank, caches in enumerate(stage):
+                layout = Layout(caches, BLOCKS)
+                planes = [cache.planes for cache in layout.caches]
+                place = (tp_rank, len(stage), first, total)
+                pool = client.register(planes, None, *place, layout.groups())
+                self.workers.append(Worker(client, pool, layout, settings))
+                scales = {cache.name: [] for cache in layout.caches}
+                ranks[pp_rank, tp_rank] = Rank(pool.address, scales)
+            first += len(stage[0])
+        self.scheduler = Scheduler(client, settings, Engine({"weights": "m"}, **engine), ranks)
+        self.reports = Results([], [], [])
+
+    def step(self):
+        step = pickle.loads(pickle.dumps(self.scheduler.take_step()))
+        for worker in self.workers:
+            worker.start(step)
+            for name, requests in vars(worker.results()).items():
+                getattr(self.reports, name).extend(requests)
+
+    def until(self, report, name):
+        """Steps until every worker has reported the request."""
+        reports = getattr(self.reports, report)
+        eventually(lambda: self.step() or reports.count(name) == len(self.workers))
+
+    def prefill(self, name="p", blocks=([3, 1, 2],), step=True, **fields):
+        prompt = request(name, {"do_remote_decode": True}, **fields)
+        self.scheduler.add(prompt)
+        held, params = self.scheduler.finished(prompt, blocks, complete=True)
+        assert held
+        if step:
+            self.step()
+        return params
+
+    def admit(self, prompt, blocks=([4, 5, 6],), local=0):
+        self.scheduler.add(prompt)
+        tokens = self.scheduler.tokens_to_load(prompt.request_id, local)
+        if tokens:
+            self.scheduler.load(prompt.request_id, blocks, tokens)
+        else:
+            self.scheduler.running(prompt.request_id)
+        return tokens
+
+    def load(self, prompt, *where):
+        assert self.admit(prompt, *where)
+        self.until("loaded", prompt.request_id)
+        return prompt.request_id not in self.reports.failed
+
+
+@pytest.fixture
+def serve(clients):
+    servers = []
+
+    def start(side, stages=None, tp=1, pp=1, block_size=16, opaque=None, settings=None, **engine):
+        memory = noise((LAYERS, BLOCKS, 2, block_size, 8), seed=side)
+
+        def cache(layer, rank):
+            heads = slice(None) if tp == 1 else slice(rank * 2 // tp, rank * 2 // tp + 1)
+            planes = (memory[layer, :, heads],)
+            return Cache(f"layers.{layer}.attn", Table(0, block_size), planes, 2, opaque)
+
+        stages = stages or [
+            [[cache(layer, rank) for layer in reversed(part)] for rank in range(tp)]
+            for part in np.array_split(range(LAYERS), pp)
+        ]
+        servers.append(Server(clients[side], stages, settings or Settings(), **engine))
+        servers[-1].memory = memory
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.scheduler.close()
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [({}, {}), ({"tp": 2, "pp": 3}, {"block_size": 32}), ({"tp": 4}, {"tp": 2, "pp": 2})],
+)
+def test_decode_gets_all_but_the_last_token_and_prefill_frees_its_blocks(serve, source, target):
+    prefill, decode = serve(0, **source), serve(1, **target)
+    assert decode.load(request("d", prefill.prefill()))
+    got, sent = sequence(decode.memory, [4, 5, 6], 41), sequence(prefill.memory, [3, 1, 2], 41)
+    assert same_bytes(got[..., :40, :], sent[..., :40, :])
+    assert not same_bytes(got[..., 40, :], sent[..., 40, :])
+    prefill.until("sent", "p")
+
+
+@pytest.mark.parametrize("opaque", [None, "unknown backend"])
+def test_a_prefix_hit_is_not_overwritten(serve, opaque):
+    prefill, decode = serve(0, opaque=opaque), serve(1, opaque=opaque)
+    before = decode.memory.copy()
+    assert decode.load(request("d", prefill.prefill()), [[4, 5, 6, 7]], 16)
+    assert same_bytes(decode.memory[:, [4, 7]], before[:, [4, 7]])
+    assert same_bytes(sequence(decode.memory, [5, 6], 24), sequence(prefill.memory, [1, 2], 24))
+
+
+def test_opaque_pages_of_another_size_are_refused_by_name(serve, caplog):
+    prefill, decode = serve(0, opaque="x"), serve(1, opaque="x", block_size=32)
+    assert not decode.load(request("d", prefill.prefill()))
+    assert "pool_mismatch" in caplog.text
+    prefill.until("sent", "p")
+
+
+def test_hybrid_groups_that_overlay_one_memory_each_get_their_own(serve):
+    def model(side):
+        memory = noise((BLOCKS, 16, 2, 8), seed=side)
+        halves = memory.reshape(2 * BLOCKS, 8, 2, 8).swapaxes(1, 2)
+        state = memory.view(np.int8).reshape(BLOCKS, 1, 1, -1)[..., :300]
+        caches = [
+            Cache("0.attn", Table(0, 16), (halves,), 2),
+            Cache("1.attn", Table(1, 16, window=20), (memory.swapaxes(1, 2),), 2),
+            Cache("2.mixer", Table(2, 64, state=True, scratch=1), (state,), opaque="mamba"),
+        ]
+        return memory, state, serve(side, [[caches]])
+
+    (source, source_state, prefill), (target, state, decode) = model(0), model(1)
+    params = prefill.prefill(blocks=[[1, 2, 3], [0, 4, 5], [0, 6, 7]])
+    assert decode.load(request("d", params), [[7, 8, 9], [0, 10, 11], [2, 3]])
+    assert same_bytes(target[7:9], source[1:3])
+    assert same_bytes(target[9, :8], source[3, :8])
+    assert same_bytes(target[10, 4:], source[4, 4:])
+    assert same_bytes(target[11, :8], source[5, :8])
+    assert same_bytes(state[2], source_state[6])
+
+
+@pytest.mark.parametrize(
+    ("window", "tokens", "skip_tokens", "unfilled"),
+    [(None, 70, 0, 0), (31, 20, 0, 0), (31, 70, 0, 2), (31, 63, 0, 1), (31, 70, 64, 0)],
+)
+def test_a_block_that_a_window_half_fills_is_known(window, tokens, skip_tokens, unfilled):
+    assert Table(0, 32, window).unfilled(tokens, skip_tokens) == unfilled
+
+
+def test_a_cache_that_forgets_is_offered_only_if_prefill_stopped_where_decode_starts(serve):
+    cuts = []
+    scheduler = serve(0, shorten=lambda _, tokens: cuts.append(tokens) or True).scheduler
+    for computed, offered in [(39, False), (40, True), (41, False)]:
+        prompt = request(f"r{computed}", {"do_remote_decode": True})
+        scheduler.add(prompt)
+        prompt.num_computed_tokens = computed
+        assert scheduler.finished(prompt, [[1, 2, 3]], complete=True)[0] == offered
+    assert cuts == [40] * 3
+
+
+def test_the_cpu_cache_is_viewed_token_by_token():
+    keys, values = noise((2, 3, 2, 32, 8))
+    pages = [keys.swapaxes(2, 3).reshape(3, 2, -1), values.reshape(3, 2, -1)]
+    cache = np.concatenate(pages, axis=-1).reshape(3, 2, 32, 16)
+    for view, expected in zip(split_cpu_cache(cache), (keys, values), strict=True):
+        assert same_bytes(view, expected)
+        assert np.shares_memory(view, cache)
+
+
+def test_samples_share_one_offer_and_one_load(serve):
+    prefill, decode = serve(0), serve(1)
+    params = prefill.prefill("0_p")
+    sibling = request("1_p", {"do_remote_decode": True})
+    prefill.scheduler.add(sibling)
+    assert prefill.scheduler.finished(sibling, [[7, 8, 9]], complete=True) == (False, params)
+
+    decode.scheduler.add(request("1_d", params))
+    assert decode.load(request("0_d", params))
+    assert decode.scheduler.tokens_to_load("1_d", 0) is None
+    decode.scheduler.running("0_d")
+    decode.scheduler.add(request("2_d", params))
+    assert [decode.scheduler.tokens_to_load(f"{n}_d", 0) for n in range(3)] == [0, 0, 0]
+    prefill.until("sent", "0_p")
+
+
+@pytest.mark.parametrize("ending", ["full hit", "aborted in the queue", "aborted while loading"])
+def test_prefill_is_freed_when_decode_needs_nothing(serve, ending):
+    prefill, decode = serve(0, tp=2, settings=Settings(lease=600)), serve(1)
+    prompt = request("d", prefill.prefill(step=False))
+    if ending == "full hit":
+        assert decode.admit(prompt, local=40) == 0
+    elif ending == "aborted in the queue":
+        decode.scheduler.add(prompt)
+    else:
+        decode.admit(prompt)
+        decode.step()
+    assert decode.scheduler.finished(prompt, [[]], complete=False) == (False, None)
+    decode.step()
+    assert decode.reports.loaded == ["d"] * (ending == "aborted while loading")
+    prefill.until("sent", "p")
+
+
+def test_an_aborted_prefill_holds_nothing(serve):
+    scheduler, prompt = serve(0).scheduler, request("p", {"do_remote_decode": True})
+    scheduler.add(prompt)
+    assert scheduler.finished(prompt, [[1, 2, 3]], complete=False) == (False, None)
+    assert not scheduler.take_step().sends
+
+
+def test_a_queued_request_keeps_its_lease_and_a_late_one_fails(serve, caplog):
+    prefill, decode = (serve(side, settings=Settings(lease=2)) for side in (0, 1))
+    queued, late = request("d", prefill.prefill("p")), request("late", prefill.prefill("q"))
+    decode.scheduler.add(queued)
+    prefill.until("sent", "q")
+    time.sleep(1)
+    assert decode.load(queued)
+    assert not decode.load(late)
+    assert "(expired)" in caplog.text
+
+
+def test_a_load_outwaits_an_offer_that_a_long_step_delays(serve):
+    prefill, decode = serve(0), serve(1)
+    decode.admit(request("d", prefill.prefill(step=False)))
+    deadline = time.monotonic() + 2.5
+    eventually(lambda: decode.step() or time.monotonic() > deadline)
+    prefill.step()
+    decode.until("loaded", "d")
+    assert not decode.reports.failed
+
+
+def test_another_prompts_params_fail_and_leave_its_offer(serve):
+    prefill, decode = serve(0), serve(1)
+    params = prefill.prefill()
+    assert not decode.load(request("other", params, tokens=range(1, 42)))
+    assert decode.load(request("d", params))
+
+
+@pytest.mark.parametrize(
+    "tickets",
+    [
+        None,
+        7,
+        "text",
+        [],
+        [None],
+        [["x"]],
+        {"a": 1},
+        ["kvf1_"],
+        ["\ud800"],
+        ["x" * 10**6],
+        [""] * 10**5,
+    ],
+    ids=lambda tickets: ascii(tickets)[:12],
+)
+def test_broken_params_fail_that_request(serve, tickets):
+    params = {"do_remote_prefill": [1], "do_remote_decode": True, TICKETS: tickets}
+    decode, prompt = serve(1), request("d", params)
+    assert not decode.load(prompt)
+    assert decode.scheduler.finished(prompt, [[4, 5, 6]], complete=True) == (False, None)
+
+
+@pytest.mark.parametrize("params", [None, "text", [1], 3, {}, {"do_remote_prefill": False}])
+def test_params_that_ask_for_nothing_are_ignored(serve, params):
+    prompt = request("d", params)
+    assert serve(1).admit(prompt) == 0
+    assert isinstance(prompt.kv_transfer_params, dict | None)
+
+
+def test_the_fingerprint_binds_all_that_decides_the_cache():
+    def image(identifier, offset):
+        place = SimpleNamespace(offset=offset, length=4)
+        return [SimpleNamespace(modality="image", identifier=identifier, mm_position=place)]
+
+    variants = [
+        {},
+        {"tokens": range(1, 42)},
+        {"cache_salt": "tenant"},
+        {"prompt_is_token_ids": [True] * 41},
+        *({"lora_request": SimpleNamespace(lora_name="a", lora_path=path)} for path in "xy"),
+        *({"mm_features": image(*item)} for item in [("cat", 0), ("dog", 0), ("cat", 1)]),
+    ]
+    found = {fingerprint.of_request(b"m", request("r", **fields)) for fields in variants}
+    found.add(fingerprint.of_request(b"another model", request("r")))
+    assert len(found) == len(variants) + 1
+
+
+def test_scales_count_however_the_ranks_divide_them():
+    def model(*ranks):
+        introductions = {(0, n): Rank("", {"layer": [k, [1.0]]}) for n, k in enumerate(ranks)}
+        return fingerprint.of_model({}, introductions)
+
+    assert model([0.5, 2.0]) == model([0.5], [2.0]) == model([0.5], [0.5], [2.0], [2.0])
+    assert model([0.5, 2.0]) != model([2.0, 0.5])
+
+
+@pytest.mark.parametrize("extra", [{"backends": []}, {"lease": "30"}, {"lease": 0}, {"socket": 1}])
+def test_a_bad_setting_is_named(extra):
+    with pytest.raises(kvferry.RequestError, match=next(iter(extra))):
+        Settings.parse(extra)
