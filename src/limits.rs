@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-/// A host slot stays in the second-level cache between its gather and its send.
-pub const HOST_SLOT_BYTES: usize = 512 << 10;
+/// A slot wakes nine threads on its way. Smaller ones lose more to that than they gain in the cache.
+pub const HOST_SLOT_BYTES: usize = 2 << 20;
 /// A worker's host send slots. One peer may use half, so that a frozen one starves no other.
 pub const HOST_SEND_SLOTS: usize = 16;
 /// A device slot is large because processes that share a GPU pay a context switch for each.
@@ -13,7 +13,7 @@ pub const DEVICE_SEND_SLOTS: usize = 4;
 /// Slots in a receive segment: one each for the gather, the wire and the scatter, and one to spare.
 pub const SEGMENT_SLOTS: usize = 4;
 /// A worker's host receive segments: one for each source pool that it pulls from at once.
-pub const HOST_SEGMENTS: usize = 64;
+pub const HOST_SEGMENTS: usize = 32;
 /// A worker's device receive segments. Further source pools take turns.
 pub const DEVICE_SEGMENTS: usize = 4;
 /// No slot is smaller, so one token of one head may be this large.

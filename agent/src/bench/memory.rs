@@ -20,6 +20,9 @@ pub enum Memory {
 impl Memory {
     pub fn new(bytes: usize, device: bool, shareable: bool) -> Result<Self> {
         let options = HostOptions::default().shareable(shareable);
+        // Shared memory gets huge pages only where the system has been set up for it.
+        let options =
+            if shareable { options } else { options.page_size(kvferry::PageSize::Transparent) };
         Ok(match device {
             true => Self::Device(Arc::new(DeviceStorage::new(bytes, 0)?)),
             false => Self::Host(Arc::new(HostStorage::with_options(bytes, &options)?)),

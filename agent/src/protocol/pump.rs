@@ -18,6 +18,13 @@ use super::context::{Context, relayable, require, violation};
 use super::peer::{Lane, ToSink};
 use super::{Action, LinkId, RingId, WorkerId, limits};
 
+/// With this many parts, filling and draining the pipeline is a small share of a leg's time.
+const PARTS: u64 = 16;
+/// Below this, a part costs more in wake-ups than it saves by overlapping.
+const SMALLEST_PART: usize = 512 << 10;
+/// Slots are larger than this only where each costs much whatever it holds, as on a shared GPU.
+const LARGEST_SPLIT_SLOT: usize = 8 << 20;
+
 pub(super) type LaneId = (LinkId, Lane);
 
 /// The highest priority goes first, and within it the leg that has waited longest.
@@ -68,6 +75,12 @@ impl Flow {
     pub fn new(lane: LaneId, ring: RingId, theirs: LegId, priority: i8, started: bool) -> Self {
         let (ready, assigned, dry, turn) = (None, 0, false, None);
         Self { lane, ring, theirs, priority, started, ready, assigned, dry, turn }
+    }
+
+    /// How much of a slot to fill. A short leg goes in several parts, so that its stages overlap.
+    fn portion(&self, slot_len: usize) -> usize {
+        let part = usize::try_from(self.ready.unwrap_or(0) / PARTS).unwrap_or(slot_len);
+        if slot_len > LARGEST_SPLIT_SLOT { slot_len } else { part.max(SMALLEST_PART).min(slot_len) }
     }
 }
 
@@ -173,7 +186,7 @@ impl Pump {
         let slot = Slot { segment: ring.segment, index: ring.free.pop().expect("`next` saw one") };
         *ring.used_by.entry(flow.lane.0).or_default() += 1;
         let (index, slot_len) = self.borrowed.reserve(&flow.lane);
-        let capacity = slot_len.min(ring.slot_len);
+        let capacity = flow.portion(slot_len.min(ring.slot_len));
         let (ring, lane, ready, since) = (flow.ring, flow.lane, flow.ready, cx.now);
         self.flights
             .insert(slot, Flight { ring, leg, lane, index, capacity, ready, since, chunk: None });

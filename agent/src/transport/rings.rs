@@ -24,6 +24,9 @@ use crate::protocol::{Order, Place, Purpose, Segment};
 /// network passes it in a few milliseconds.
 const PINNED_SLOT_BYTES: usize = 4 << 20;
 
+/// QUIC pays for each packet, so larger slots gain nothing, and a small pull would wait behind them.
+const QUIC_SLOT_BYTES: usize = 512 << 10;
+
 /// Once lost peers have stranded this much GPU memory, new rings are made in host memory.
 const STRANDED_BYTES: u64 = 1 << 30;
 
@@ -135,6 +138,7 @@ impl Rings {
         let slots = if matches!(what, Purpose::Send) { HOST_SEND_SLOTS } else { SEGMENT_SLOTS };
         let slot_len = match for_gpu {
             Some(_) => self.device_slot_len.unwrap_or(PINNED_SLOT_BYTES),
+            None if self.transport == Transport::Quic => self.slot_len.unwrap_or(QUIC_SLOT_BYTES),
             None => self.slot_len.unwrap_or(HOST_SLOT_BYTES),
         };
         let options = HostOptions::default().page_size(self.pages).numa_node(maker.numa_node);

@@ -1,34 +1,21 @@
-//! Moving cache lines with the widest instructions that the processor has.
+//! Moving cache lines. Everything here is inlined, to be compiled for its caller's instruction set.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
 pub(super) const LINE: usize = 64;
 
-/// Runs that a gather reads side by side.
-pub(super) const STREAMS: usize = 8;
+/// How far ahead of the copy the prefetches run.
+pub(super) const PREFETCH_BYTES: usize = 4096;
 
-/// An instruction set. Callers of its unsafe methods must know that the processor has it.
-pub(super) trait Lanes {
-    /// Copies one line, at any alignment.
+/// Sees each whole line of the slot, just after it was copied.
+pub(super) trait Observer {
+    unsafe fn observe(&mut self, line: *const u8);
+}
+
+impl Observer for () {
     #[inline(always)]
-    unsafe fn copy(from: *const u8, to: *mut u8) {
-        // SAFETY: the caller vouches for both lines.
-        unsafe { from.copy_to_nonoverlapping(to, LINE) }
-    }
-
-    /// Copies one line to an aligned address without first reading it, if the set can.
-    unsafe fn stream(from: *const u8, to: *mut u8);
-
-    /// Orders streamed lines before every later store, such as the one that reports them done.
-    #[inline(always)]
-    fn fence() {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has SSE.
-        unsafe {
-            _mm_sfence()
-        }
-    }
+    unsafe fn observe(&mut self, _: *const u8) {}
 }
 
 /// Starts to load the line at `addr`, which need not be valid.
@@ -43,58 +30,31 @@ pub(super) fn prefetch(addr: *const u8) {
     let _ = addr;
 }
 
-/// Copies `len` consecutive bytes, and prefetches what the run `ahead` bytes further on will read.
+/// Copies `len` consecutive bytes, and prefetches what the run `ahead` bytes further on will need.
+///
+/// Streaming stores measured slower than these prefetched ones, for the scatter too.
 #[inline(always)]
-pub(super) unsafe fn copy_run<L: Lanes, const GATHER: bool>(
+pub(super) unsafe fn copy_run<const GATHER: bool>(
     pool: *mut u8,
     slot: *mut u8,
     len: usize,
     ahead: usize,
+    observer: &mut impl Observer,
 ) {
-    let later = pool.wrapping_add(ahead);
-    // SAFETY: every access is within the run's `len` bytes, and streamed lines are aligned.
+    let (later, whole) = (pool.wrapping_add(ahead), len / LINE * LINE);
+    let (from, to) = if GATHER { (pool, slot) } else { (slot, pool) };
+    // SAFETY: every access is within the run's `len` bytes.
     unsafe {
-        if GATHER {
-            let whole = len / LINE * LINE;
-            for line in 0..len / LINE {
-                let at = line * LINE;
-                prefetch(later.wrapping_add(at));
-                L::copy(pool.add(at), slot.add(at));
-            }
-            if whole < len || !later.addr().is_multiple_of(LINE) {
-                prefetch(later.wrapping_add(len).wrapping_sub(1));
-                copy_short(pool.add(whole), slot.add(whole), len % LINE);
-            }
-        } else {
-            // Lines that the run covers only in part have to be read, and are not worth streaming.
-            let head = (pool.addr().wrapping_neg() % LINE).min(len);
-            if head > 0 {
-                prefetch(later);
-                copy_short(slot, pool, head);
-            }
-            let (lines, tail) = ((len - head) / LINE, (len - head) % LINE);
-            let (from, to) = (slot.add(head), pool.add(head));
-            for line in 0..lines {
-                L::stream(from.add(line * LINE), to.add(line * LINE));
-            }
-            if tail > 0 {
-                prefetch(later.wrapping_add(len - 1));
-                copy_short(slot.add(len - tail), pool.add(len - tail), tail);
-            }
+        for at in (0..whole).step_by(LINE) {
+            // Another core, or a card, has had the slot last.
+            prefetch(slot.wrapping_add(at).wrapping_add(PREFETCH_BYTES));
+            prefetch(later.wrapping_add(at));
+            from.add(at).copy_to_nonoverlapping(to.add(at), LINE);
+            observer.observe(slot.add(at));
         }
-    }
-}
-
-/// Copies `len` bytes, a whole number of lines, for each pair of source and target addresses.
-///
-/// The hardware prefetcher follows each page on its own, and with several pages under way keeps
-/// more loads in flight than prefetch instructions can.
-#[inline(always)]
-pub(super) unsafe fn copy_streams<L: Lanes>(runs: [(usize, usize); STREAMS], len: usize) {
-    for at in (0..len).step_by(LINE) {
-        for (from, to) in runs {
-            // SAFETY: the line is within the caller's run.
-            unsafe { L::copy((from as *const u8).add(at), (to as *mut u8).add(at)) };
+        if whole < len || !later.addr().is_multiple_of(LINE) {
+            prefetch(later.wrapping_add(len).wrapping_sub(1));
+            copy_short(from.add(whole), to.add(whole), len % LINE);
         }
     }
 }
@@ -117,57 +77,5 @@ unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
         2.. => both_ends(2),
         1 => both_ends(1),
         0 => {}
-    }
-}
-
-/// What the compiler makes of a plain copy.
-pub(super) struct Portable;
-
-impl Lanes for Portable {
-    #[inline(always)]
-    unsafe fn stream(from: *const u8, to: *mut u8) {
-        // SAFETY: the caller vouches for both lines.
-        unsafe { Self::copy(from, to) }
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-pub(super) struct Avx2;
-
-#[cfg(target_arch = "x86_64")]
-impl Avx2 {
-    pub fn detected() -> bool {
-        is_x86_feature_detected!("avx2")
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Lanes for Avx2 {
-    #[inline(always)]
-    unsafe fn stream(from: *const u8, to: *mut u8) {
-        // SAFETY: the caller vouches for both lines, the alignment and AVX2.
-        unsafe {
-            _mm256_stream_si256(to.cast(), _mm256_loadu_si256(from.cast()));
-            _mm256_stream_si256(to.add(32).cast(), _mm256_loadu_si256(from.add(32).cast()));
-        }
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-pub(super) struct Avx512;
-
-#[cfg(target_arch = "x86_64")]
-impl Avx512 {
-    pub fn detected() -> bool {
-        is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Lanes for Avx512 {
-    #[inline(always)]
-    unsafe fn stream(from: *const u8, to: *mut u8) {
-        // SAFETY: the caller vouches for both lines, the alignment and AVX-512.
-        unsafe { _mm512_stream_si512(to.cast(), _mm512_loadu_si512(from.cast())) }
     }
 }

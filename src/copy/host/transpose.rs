@@ -1,14 +1,14 @@
 //! Planes in which a token's elements are not next to each other.
 
 use super::Axis;
-use super::lanes::{LINE, Lanes, copy_run, prefetch};
+use super::lanes::{LINE, copy_run, prefetch};
 
 /// The largest patch that is transposed in a buffer: 64 tokens of 128 two-byte elements.
 const BUFFER: usize = 16 << 10;
 
 /// Copies one head's `tokens` by `dims` elements, and prefetches the pool `ahead` bytes further on.
 #[inline(always)]
-pub(super) unsafe fn copy<L: Lanes, const GATHER: bool>(
+pub(super) unsafe fn copy<const GATHER: bool>(
     pool: *mut u8,
     slot: *mut u8,
     tokens: Axis,
@@ -22,11 +22,11 @@ pub(super) unsafe fn copy<L: Lanes, const GATHER: bool>(
     // full before it is read. Otherwise the caller's elements are passed on as they are.
     unsafe {
         if !GATHER && dense && bytes <= BUFFER {
-            // Whole lines can be streamed to the pool; the 16-byte stores of a transposition cannot.
+            // A transposition stores 16 bytes here and there, which is slow on cold lines.
             let mut buffer = std::mem::MaybeUninit::<[u8; BUFFER]>::uninit();
             let buffer = buffer.as_mut_ptr().cast();
             by_width::<false>(buffer, slot, tokens, dims, element, 0);
-            copy_run::<L, false>(pool, buffer, bytes, ahead);
+            copy_run::<false>(pool, buffer, bytes, ahead, &mut ());
         } else {
             by_width::<GATHER>(pool, slot, tokens, dims, element, ahead);
         }

@@ -1,6 +1,6 @@
 //! The order in which a tile's blocks are visited.
 
-use super::lanes::{LINE, STREAMS, prefetch};
+use super::lanes::prefetch;
 use crate::copy::Tile;
 
 const PAGE: usize = 4096;
@@ -18,8 +18,6 @@ pub(super) struct Walk<'a> {
     row: usize,
     /// One, or all where heads are interleaved: head by head would then visit each page many times.
     pub heads_at_once: usize,
-    /// Whether the tile starts and ends at the edges of blocks.
-    whole_blocks: bool,
     /// The next patch's head, block and first token, each counted from the tile's first.
     head: usize,
     block: usize,
@@ -37,7 +35,6 @@ impl<'a> Walk<'a> {
             blocks: &table[tile.blocks()],
             row: dim * tile.view.element,
             heads_at_once: if interleaved || block_tokens == 1 { tile.heads.len() } else { 1 },
-            whole_blocks: tile.blocks().len() * block_tokens == tile.tokens.len(),
             head: 0,
             block: 0,
             token: 0,
@@ -55,19 +52,13 @@ impl<'a> Walk<'a> {
         self.tile.offset + (self.head * self.tile.tokens.len() + self.token) * self.row
     }
 
-    /// Whether the next [`STREAMS`] patches are whole blocks of one head, each one run of whole lines.
+    /// Whether the copy visits the tile's place in the slot in order, a whole line at a time.
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub fn has_streams(&self) -> bool {
-        let Tile { view, heads, tokens, .. } = self.tile;
+    pub fn is_line_by_line(&self) -> bool {
         self.heads_at_once == 1
-            && view.rows_are_dense()
-            && view.strides[2] == self.row
-            && self.patch_bytes().is_multiple_of(LINE)
-            && if self.whole_blocks {
-                (heads.len() - self.head) * self.blocks.len() - self.block >= STREAMS
-            } else {
-                self.block > 0 && tokens.len() - self.token >= STREAMS * view.shape[2]
-            }
+            && self.tile.view.rows_are_dense()
+            && self.row.is_multiple_of(super::lanes::LINE)
     }
 
     /// Whether each patch is at most a page, with its tokens packed together.
@@ -87,7 +78,7 @@ impl<'a> Walk<'a> {
 
     /// The next patch, which must exist.
     #[inline(always)]
-    pub fn advance(&mut self) -> Patch {
+    fn advance(&mut self) -> Patch {
         let Tile { view, heads, tokens, .. } = self.tile;
         let skipped = if self.block == 0 { tokens.start % view.shape[2] } else { 0 };
         let patch = Patch {
