@@ -5,7 +5,7 @@ use std::io;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{bench, commands, config, topology};
+use crate::{bench, commands, config, doctor, topology};
 
 /// Moves LLM KV caches from prefill workers to decode workers
 #[derive(Debug, Parser)]
@@ -14,6 +14,7 @@ enum Command {
     Agent(config::AgentArgs),
     Certs(commands::certs::Args),
     Status(commands::status::Args),
+    Doctor(doctor::Args),
     Bench(commands::bench::Args),
     Plan(commands::plan::Args),
     Topology(topology::Args),
@@ -50,6 +51,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Agent(args) => commands::agent::run(args),
         Command::Certs(args) => commands::certs::run(args),
         Command::Status(args) => commands::status::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Bench(args) => commands::bench::run(args),
         Command::Plan(args) => commands::plan::run(args),
         Command::Topology(args) => topology::run(args),

@@ -96,3 +96,20 @@ need_nixl() {
       mv "$scratch/nixl" "$CACHE/nixl"
   ) 9>"$CACHE/nixl.lock"
 }
+
+# Puts promtool on PATH. It is only unpacked, since installing Debian's package would start a server.
+need_promtool() {
+  PATH=$PATH:$CACHE/promtool
+  command -v promtool >/dev/null && return
+  command -v apt-get >/dev/null || return
+  echo "Downloading promtool" >&2
+  as_root apt-get -qq update >&2 || return
+  (
+    scratch=$(mktemp -d) && cd "$scratch" || exit
+    trap 'rm -rf "$scratch"' EXIT
+    # It has had a package of its own since Debian 13.
+    { apt-get -qq download promtool || apt-get -qq download prometheus; } 2>/dev/null &&
+      dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool &&
+      install -D usr/bin/promtool "$CACHE/promtool/promtool"
+  )
+}

@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::history::Releases;
 use super::job::Sequence;
 use super::{Gate, Pool, check_duration};
@@ -14,7 +16,7 @@ use crate::geometry::{Blocks, Kind, Part};
 use crate::wire::{LegId, PoolId};
 
 /// Why an offer ended. Whatever the reason, its blocks may be reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum OfferEnd {
     /// Every decode rank has pulled it, or cancelled its pull.

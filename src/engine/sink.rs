@@ -186,7 +186,10 @@ impl Sink {
             }
         }
         if let Some(outcome) = pull.gate.settled() {
-            out.events.push_back(Event::PullEnded(id, outcome.clone().map(|()| pull.stats(now))));
+            let outcome = outcome.clone().map(|()| pull.stats(now));
+            let took = outcome.as_ref().map(|stats| stats.elapsed).map_err(Error::kind);
+            out.send(ToAgent::PullEnded(took));
+            out.events.push_back(Event::PullEnded(id, outcome));
             for leg in pull.legs.keys() {
                 self.legs.remove(leg);
             }

@@ -200,6 +200,7 @@ impl Source {
         {
             self.held_blocks -= offer.sequence.entries();
             self.offers.remove(&id);
+            out.send(ToAgent::OfferEnded(end));
             out.events.push_back(Event::OfferEnded(id, end));
         }
     }

@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::leg::Payload;
 use super::{LegId, PoolId, RequestId, SegmentId};
-use crate::Error;
+use crate::{Error, ErrorKind, OfferEnd};
 
 /// How two agents move bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -109,6 +110,15 @@ pub enum ToAgent {
 
     /// Answers [`ToWorker::Draining`]: the last `Holding` will only fall from now on.
     Draining,
+
+    /// For the metrics: how long a pull took, or why it failed.
+    PullEnded(Result<Duration, ErrorKind>),
+    /// For the metrics.
+    OfferEnded(OfferEnd),
+    /// Asks another agent to offer a test pattern. Like `Status`, it makes no worker of a connection.
+    Probe {
+        agent: SocketAddr,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,6 +191,9 @@ pub enum ToWorker {
 
     /// The agent leaves once the open offers and pulls have ended, so no more may start.
     Draining,
+
+    /// Answers [`ToAgent::Probe`].
+    Probe(Result<Payload, Error>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

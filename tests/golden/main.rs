@@ -10,7 +10,7 @@ use kvferry::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Reque
 use kvferry::wire::local::{Memory, PathPolicy, ToAgent, ToWorker};
 use kvferry::wire::ticket::Ticket;
 use kvferry::wire::{Hello, codec};
-use kvferry::{DType, ErrorKind, Key, PoolAddress, Transport};
+use kvferry::{DType, ErrorKind, Key, OfferEnd, PoolAddress, Transport};
 
 #[test]
 fn tickets_and_pool_addresses_keep_their_form() {
@@ -36,6 +36,7 @@ fn messages_between_a_worker_and_its_agent_keep_their_form() {
     }
     file::variants::<ToAgent>(golden, "ToAgent");
     file::variants::<ToWorker>(golden, "ToWorker");
+    file::variants::<OfferEnd>(golden, "OfferEnd");
     file::variants::<Transport>(golden, "Transport");
     file::variants::<PathPolicy>(golden, "PathPolicy");
     file::variants::<Memory>(golden, "Memory");

@@ -27,10 +27,13 @@ pub fn run(args: AgentArgs) -> Result<()> {
     }
 
     // An agent with a dead thread would hold transfers open. One that exits ends them all, and is restarted.
+    // Only the threads that serve HTTP have no name, and nothing depends on them.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        exit(101)
+        if std::thread::current().name().is_some() {
+            exit(101)
+        }
     }));
     let outcome = server::run(&config).inspect_err(|error| tracing::error!("{error:#}"));
     exit(outcome.is_err().into())

@@ -1,20 +1,15 @@
 //! `kvferry status`: what a running agent holds and moves.
 
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
-use kvferry::limits::SILENCE;
-use kvferry::wire::Hello;
-use kvferry::wire::codec::{Frames, push_frame};
-use kvferry::wire::local::{ToAgent, ToWorker};
-use serde::de::DeserializeOwned;
 
 use crate::protocol::Status;
+use crate::visit::Visit;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -56,40 +51,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The status of the agent on `socket`, as it words it.
 pub fn fetch_json(socket: &Path) -> Result<String> {
-    let mut stream = UnixStream::connect(socket).with_context(|| {
-        format!(
-            "no agent answers on {}; start one with `kvferry agent`, or name its --socket",
-            socket.display()
-        )
-    })?;
-    let mut ask = || {
-        stream.set_read_timeout(Some(SILENCE))?;
-        let (mut bytes, mut frames) = (Vec::new(), Frames::default());
-        push_frame(&Hello::default(), &mut bytes);
-        push_frame(&ToAgent::Status, &mut bytes);
-        stream.write_all(&bytes)?;
-        Hello::default().negotiate(&receive(&mut stream, &mut frames)?)?;
-        loop {
-            match receive(&mut stream, &mut frames)? {
-                ToWorker::Status(json) => return Ok(json),
-                ToWorker::Goodbye(error) => bail!(error),
-                _ => {}
-            }
-        }
-    };
-    ask().with_context(|| format!("the agent on {} gives no status", socket.display()))
-}
-
-fn receive<T: DeserializeOwned>(stream: &mut UnixStream, frames: &mut Frames) -> Result<T> {
-    loop {
-        if let Some(message) = frames.pop()? {
-            return Ok(message);
-        }
-        let mut bytes = [0; 16 << 10];
-        let len = stream.read(&mut bytes).context("it is frozen or overloaded")?;
-        ensure!(len > 0, "it closed the connection");
-        frames.extend(&bytes[..len]);
-    }
+    Visit::start(socket)?.status()
 }
 
 fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {

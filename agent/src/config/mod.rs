@@ -16,7 +16,9 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use kvferry::storage::PageSize;
 
-pub use self::values::{Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice};
+pub use self::values::{
+    Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice, socket_addr,
+};
 
 /// Loopback, so that an agent is reachable from other machines only when asked to be.
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7470));

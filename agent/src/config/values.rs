@@ -112,7 +112,7 @@ impl FromStr for Advertise {
     }
 }
 
-pub(super) fn socket_addr(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn socket_addr(text: &str) -> Result<SocketAddr, &'static str> {
     text.trim()
         .parse()
         .map_err(|_| "expected IP:PORT, such as 10.0.0.5:7470 or [fd00::5]:7470; host names are not looked up")

@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use kvferry::limits::{HEARTBEAT, SILENCE};
@@ -111,6 +111,10 @@ impl Control {
             .max_incoming(HANDSHAKES)
             .incoming_buffer_size(64 << 10);
         self.endpoint.set_server_config(Some(config));
+    }
+
+    pub fn not_after(&self) -> SystemTime {
+        self.identity.borrow().not_after()
     }
 
     /// Takes up renewed files. Open links are not affected.

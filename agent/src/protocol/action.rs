@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kvferry::wire::SegmentId;
 use kvferry::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
-use kvferry::{Error, ErrorKind};
+use kvferry::{Error, ErrorKind, OfferEnd};
 
 use super::peer::{Remote, ToSink, ToSource};
 use super::{LinkId, OrderId, ReadId, WorkerId};
@@ -34,6 +34,8 @@ pub enum Action {
     /// Always answer with `drained`, and only once nothing of it can land.
     Read(Read),
     Measured(Measure),
+    /// Offer a test pattern, as any worker would, and answer with `probe_offered`.
+    Probe(LinkId),
 }
 
 /// Memory to make or map for a worker: all of it or none.
@@ -109,6 +111,9 @@ pub enum Measure {
     Received(SocketAddr, u64),
     Failed(Option<SocketAddr>, ErrorKind),
     Took(Stage, Duration),
+    /// As a worker tells it.
+    PullEnded(Result<Duration, ErrorKind>),
+    OfferEnded(OfferEnd),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -10,6 +10,7 @@ mod lender;
 pub mod limits;
 pub mod peer;
 mod pools;
+mod probes;
 mod pump;
 mod receiver;
 mod routes;

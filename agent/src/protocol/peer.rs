@@ -59,6 +59,8 @@ pub enum ToSource {
         pool: PoolId,
         notice: Payload,
     },
+    /// Asks the agent itself to offer a test pattern.
+    Probe,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +95,8 @@ pub enum ToSink {
     Noted {
         id: u64,
     },
+    /// Answers every [`ToSource::Probe`].
+    Probe(Result<Payload, Error>),
 }
 
 /// The legs of a link that run from one pool to one ring. They share one lent segment.

@@ -16,6 +16,7 @@ use super::context::{Context, relayable, require};
 use super::lender::Lender;
 use super::peer::{Lane, Remote, ToSink, ToSource};
 use super::pools::{Pools, Regions};
+use super::probes::Probes;
 use super::pump::LaneId;
 use super::routes::Routes;
 use super::{Action, LinkId, ReadId, RingId, WorkerId, limits};
@@ -30,6 +31,7 @@ pub(super) struct Receiver {
     last_read: ReadId,
     pub lender: Lender,
     pub routes: Routes,
+    pub probes: Probes,
 }
 
 #[derive(Debug)]
@@ -52,8 +54,8 @@ struct Leg {
 
 impl Receiver {
     pub fn new(routes: Routes) -> Self {
-        let (legs, workers, reads, last_leg, last_read, lender) = Default::default();
-        Self { legs, workers, reads, last_leg, last_read, lender, routes }
+        let (legs, workers, reads, last_leg, last_read, lender, probes) = Default::default();
+        Self { legs, workers, reads, last_leg, last_read, lender, routes, probes }
     }
 
     pub fn legs(&self) -> usize {
@@ -270,6 +272,7 @@ impl Receiver {
             }
             ToSink::Return { segment } => self.lender.returned(link, segment, cx)?,
             ToSink::Noted { id } => self.routes.noted(link, id, cx),
+            ToSink::Probe(answer) => self.probes.answered(link, answer, cx)?,
         }
         Ok(())
     }
@@ -283,6 +286,7 @@ impl Receiver {
         cx: &mut Context,
     ) {
         self.routes.link_down(link, agent, error, cx.now);
+        self.probes.link_down(link, error, cx);
         let ids = self.legs.iter().filter(|(_, leg)| leg.lane.0 == link).map(|(id, _)| *id);
         let mut again = Vec::new();
         for id in ids.collect::<Vec<_>>() {

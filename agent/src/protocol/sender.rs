@@ -12,7 +12,7 @@ use super::context::{Context, relayable, require};
 use super::peer::{Lane, ToSink, ToSource};
 use super::pools::{Pools, Regions};
 use super::pump::{Flow, Pump};
-use super::{LinkId, RingId, WorkerId, limits};
+use super::{Action, LinkId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
 pub(super) struct Sender {
@@ -88,6 +88,7 @@ impl Sender {
                 }
                 cx.tell_sink(link, ToSink::Noted { id });
             }
+            ToSource::Probe => cx.act(Action::Probe(link)),
         }
         Ok(())
     }

@@ -15,6 +15,8 @@ pub struct Status {
     pub address: SocketAddr,
     pub transport: Transport,
     pub draining: bool,
+    /// When the certificate in use expires, in seconds since 1970.
+    pub certificate_expires: u64,
     pub offers: u64,
     pub pulls: u64,
     pub workers: u64,
@@ -66,7 +68,7 @@ pub struct PeerStatus {
 }
 
 impl Core {
-    /// `stranded_bytes` is the transport's to fill in.
+    /// `certificate_expires` and `stranded_bytes` are the caller's to fill in.
     pub fn status(&self) -> Status {
         let attached = self.workers.iter().filter(|(_, worker)| worker.is_attached());
         let workers: Vec<_> = attached.map(|(&id, _)| self.worker_status(id)).collect();
@@ -86,6 +88,7 @@ impl Core {
             address: self.welcome.address,
             transport: self.welcome.transport,
             draining: self.draining,
+            certificate_expires: 0,
             offers: total(|worker| worker.offers),
             pulls: total(|worker| worker.pulls),
             workers: workers.len() as u64,

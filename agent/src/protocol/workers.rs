@@ -8,7 +8,7 @@ use kvferry::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
 
 use super::context::{relayable, require};
-use super::{Action, Core, OrderId, Place, RingId, Segment, WorkerId, limits};
+use super::{Action, Core, Measure, OrderId, Place, RingId, Segment, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -25,7 +25,7 @@ pub(super) struct Worker {
 
 #[derive(Debug, PartialEq, Eq)]
 enum State {
-    /// It has asked for status at most.
+    /// It has asked for status or a probe at most.
     Visiting,
     Attached,
     /// Its socket stays open for as long as direct reads may write to its pools.
@@ -75,7 +75,8 @@ impl Core {
             return;
         };
         worker.heard = now;
-        if worker.state == State::Visiting && message != ToAgent::Status {
+        let visits = matches!(message, ToAgent::Status | ToAgent::Probe { .. });
+        if worker.state == State::Visiting && !visits {
             worker.state = State::Attached;
             tracing::debug!(worker = id.0, pid = worker.pid, "a worker has attached");
             if self.draining {
@@ -94,6 +95,9 @@ impl Core {
             ToAgent::Heartbeat | ToAgent::Status => {}
             ToAgent::Holding(holding) => worker.holding = holding,
             ToAgent::Draining => worker.draining = true,
+            ToAgent::PullEnded(outcome) => cx.act(Action::Measured(Measure::PullEnded(outcome))),
+            ToAgent::OfferEnded(end) => cx.act(Action::Measured(Measure::OfferEnded(end))),
+            ToAgent::Probe { agent } => receiver.probes.ask(id, agent, &mut receiver.routes, cx),
             ToAgent::Share { memory, len } => {
                 let direct = self.welcome.transport == Transport::Rdma
                     && self.welcome.path != PathPolicy::Staged;

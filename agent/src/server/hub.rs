@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
 use kvferry::wire::local::{Memory, Slot, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
@@ -14,6 +14,8 @@ use tokio::task::spawn_local;
 
 use super::worker::Connection;
 use crate::control::{self, Control, Link};
+use crate::metrics::{Snapshot, Tally};
+use crate::probe::Prober;
 use crate::protocol::{Action, Core, LinkId, Order, Purpose, Status, WorkerId, limits};
 use crate::transport::{Buffer, Done, Mover};
 
@@ -25,14 +27,17 @@ struct State {
     core: Core,
     mover: Mover,
     control: Rc<Control>,
+    prober: Prober,
+    /// `None` unless metrics are served.
+    tally: Option<Tally>,
     workers: HashMap<WorkerId, Rc<Connection>>,
     links: HashMap<LinkId, Rc<Link>>,
 }
 
 impl Hub {
-    pub(super) fn new(core: Core, mover: Mover, control: Rc<Control>) -> Self {
-        let (workers, links) = Default::default();
-        Self(Rc::new(RefCell::new(State { core, mover, control, workers, links })))
+    pub(super) fn new(core: Core, mover: Mover, control: Rc<Control>, prober: Prober) -> Self {
+        let (tally, workers, links) = Default::default();
+        Self(Rc::new(RefCell::new(State { core, mover, control, prober, tally, workers, links })))
     }
 
     /// Gives the protocol some events, and does what follows from them.
@@ -59,7 +64,19 @@ impl Hub {
 
     pub fn status(&self) -> Status {
         let state = self.0.borrow();
-        Status { stranded_bytes: state.mover.stranded_bytes(), ..state.core.status() }
+        let expires = state.control.not_after().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Status {
+            certificate_expires: expires.as_secs(),
+            stranded_bytes: state.mover.stranded_bytes(),
+            ..state.core.status()
+        }
+    }
+
+    /// What the metrics show now. Measures are counted from the first call on.
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let status = self.status();
+        let tally = &mut self.0.borrow_mut().tally;
+        Snapshot { tally: tally.get_or_insert_default().read(Instant::now()), status }
     }
 
     pub(super) fn attach(&self, connection: &Rc<Connection>) -> Result<WorkerId> {
@@ -136,7 +153,14 @@ impl State {
                 _ => self.mover.write(write),
             },
             Action::Read(read) => self.mover.read(read),
-            Action::Measured(_) => {}
+            Action::Measured(measure) => self.tally.iter_mut().for_each(|tally| tally.add(measure)),
+            Action::Probe(link) => {
+                let (hub, offered) = (hub.clone(), self.prober.offer());
+                spawn_local(async move {
+                    let answer = offered.await;
+                    hub.with(|core| core.probe_offered(Instant::now(), link, answer));
+                });
+            }
         }
     }
 

@@ -4,7 +4,7 @@ mod hub;
 mod socket;
 mod worker;
 
-use std::net::UdpSocket;
+use std::net::{TcpListener, UdpSocket};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,9 @@ use self::socket::Socket;
 use crate::config::{Config, PathChoice};
 use crate::control::Control;
 use crate::identity::Identity;
+use crate::metrics;
 use crate::policy::DialPolicy;
+use crate::probe::Prober;
 use crate::protocol::Core;
 use crate::protocol::peer::Greeting;
 use crate::transport::{Done, Mover};
@@ -38,6 +40,7 @@ pub fn run(config: &Config) -> Result<()> {
 
     let identity = Identity::load(&config.identity)?;
     let udp = Control::bind(config.listen)?;
+    let http = config.metrics.map(metrics::bind).transpose()?;
     let bound = udp.local_addr()?;
     let wildcard = bound.ip().to_canonical().is_unspecified();
     let ip = if wildcard { config.advertised(bound).ip() } else { bound.ip() };
@@ -46,7 +49,7 @@ pub fn run(config: &Config) -> Result<()> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = LocalSet::new();
-    tasks.block_on(&runtime, serve(config, identity, udp, mover, done))?;
+    tasks.block_on(&runtime, serve(config, identity, (udp, http), mover, done))?;
     // Workers take a closed socket to mean that nothing writes to them any more, and peers' writes may
     // still be landing. Only the process's exit makes both safe.
     std::mem::forget((tasks, runtime));
@@ -56,7 +59,7 @@ pub fn run(config: &Config) -> Result<()> {
 async fn serve(
     config: &Config,
     identity: Identity,
-    udp: UdpSocket,
+    (udp, http): (UdpSocket, Option<TcpListener>),
     mover: Mover,
     done: UnboundedReceiver<Done>,
 ) -> Result<()> {
@@ -70,7 +73,11 @@ async fn serve(
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
     let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy);
-    let hub = Hub::new(core, mover, control.clone());
+    let hub = Hub::new(core, mover, control.clone(), Prober::new(config.socket.clone()));
+    if let Some(listener) = http {
+        hub.snapshot();
+        spawn_local(answer_scrapes(hub.clone(), metrics::serve(listener)?));
+    }
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -117,6 +124,12 @@ async fn collect(hub: Hub, mut done: UnboundedReceiver<Done>) {
     let mut batch = Vec::new();
     while done.recv_many(&mut batch, 64).await > 0 {
         hub.finished(batch.drain(..));
+    }
+}
+
+async fn answer_scrapes(hub: Hub, mut scrapes: metrics::Scrapes) {
+    while let Some(scrape) = scrapes.recv().await {
+        let _ = scrape.send(hub.snapshot());
     }
 }
 

@@ -101,6 +101,20 @@ impl Topology {
         Some(self.near(card.device.numa_node.and_then(|id| self.node(id)), Some(card)))
     }
 
+    pub fn numa_nodes(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Each GPU whose card is known to be on another NUMA node, with that card.
+    pub fn far_cards(&self) -> Vec<(String, String)> {
+        let pairs = self.gpus.iter().zip(self.cards_for_gpus()).filter_map(|(gpu, card)| {
+            let card = card?;
+            (gpu.numa_node? != card.device.numa_node?)
+                .then(|| (gpu.pci_bus_id.clone(), card.name.clone()))
+        });
+        pairs.collect()
+    }
+
     fn find_gpu(&self, bus_id: &str) -> Option<usize> {
         // CUDA, NVML and sysfs differ in case and in the width of the domain.
         let numbers = |id: &str| -> Option<Vec<u32>> {

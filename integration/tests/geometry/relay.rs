@@ -257,7 +257,7 @@ impl Relay {
                 self.grant(leg);
             }
             ToAgent::Emptied { slot } => self.take_back(slot),
-            ToAgent::Holding(_) => {}
+            ToAgent::Holding(_) | ToAgent::PullEnded(_) | ToAgent::OfferEnded(_) => {}
             other => panic!("an engine does not send {other:?}"),
         }
     }

@@ -1,0 +1,142 @@
+//! Checks of the running agent, its certificate and its way to a peer.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use kvferry::{ErrorKind, Transport};
+use serde::Serialize;
+
+use super::Finding;
+use super::Level::{Failure, Note, Warning};
+use crate::identity::Identity;
+use crate::probe;
+use crate::protocol::Status;
+use crate::visit::Visit;
+
+/// cert-manager renews a 90-day certificate with 30 days left, so one with fewer than this was missed.
+const EXPIRY_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
+const REISSUE: &str = "issue a new one with `kvferry certs DIR --authority CLUSTER_DIR`, and copy it \
+                       over the old files; a running agent takes it up";
+
+pub(super) struct Running {
+    pub status: Status,
+    pub pid: Option<i32>,
+}
+
+impl Running {
+    pub fn find(socket: &Path) -> Result<Self> {
+        let visit = Visit::start(socket)?;
+        Ok(Self { pid: visit.pid(), status: serde_json::from_str(&visit.status()?)? })
+    }
+}
+
+/// A transfer whose every byte was compared.
+#[derive(Serialize)]
+pub(super) struct Transfer {
+    address: SocketAddr,
+    verified: bool,
+    transport: Transport,
+    path: String,
+    bytes: u64,
+    seconds: f64,
+    gb_per_s: f64,
+}
+
+pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
+    let status = match running {
+        Ok(running) => &running.status,
+        Err(error) => {
+            let remedy = "start or restart the agent, and run this as its user, with its --socket";
+            let level = if needed { Failure } else { Warning };
+            return Finding::new(level, "agent", format!("{error:#}"), remedy);
+        }
+    };
+    let Status { version, address, transport, .. } = status;
+    let detail = format!("kvferry {version} at {address}, over {transport}");
+    let (level, trouble, remedy) = if status.draining {
+        (Warning, "it is draining".into(), "wait until it has exited, and start it again")
+    } else if status.stranded_bytes > 0 {
+        let bytes = ByteSize(status.stranded_bytes);
+        (Warning, format!("lost peers have stranded {bytes} of GPU memory"), "restart the agent")
+    } else if address.ip().to_canonical().is_loopback() {
+        (Note, "no other machine can reach it".into(), "give --listen an address of this node")
+    } else {
+        return Finding::ok("agent", detail);
+    };
+    Finding::new(level, "agent", format!("{detail}; {trouble}"), remedy)
+}
+
+/// The files may be newer than what the agent uses, or broken while it runs on, so both are checked.
+pub(super) fn certificates(dir: Option<&Path>, running: Option<&Running>) -> Vec<Finding> {
+    let on_disk = dir.map(|dir| match Identity::load(dir) {
+        Ok(identity) => {
+            let whose = format!("{} in {}", identity.subject(), dir.display());
+            expiry("identity", &whose, identity.not_after())
+        }
+        Err(error) => Finding::new(Failure, "identity", format!("{error:#}"), REISSUE),
+    });
+    let in_use = running.map(|running| {
+        let end = UNIX_EPOCH + Duration::from_secs(running.status.certificate_expires);
+        expiry("certificate", "the agent's certificate", end)
+    });
+    let unchecked = (dir.is_none() && running.is_none())
+        .then(|| Finding::new(Note, "identity", "not checked", "name its folder with --identity"));
+    [on_disk, in_use, unchecked].into_iter().flatten().collect()
+}
+
+fn expiry(check: &'static str, whose: &str, end: SystemTime) -> Finding {
+    let when = humantime::format_rfc3339_seconds(end);
+    match end.duration_since(SystemTime::now()) {
+        Err(_) => Finding::new(Failure, check, format!("{whose} expired at {when}"), REISSUE),
+        Ok(left) if left < EXPIRY_NOTICE => {
+            Finding::new(Warning, check, format!("{whose} expires soon, at {when}"), REISSUE)
+        }
+        Ok(_) => Finding::ok(check, format!("{whose} is valid until {when}")),
+    }
+}
+
+pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<Transfer>) {
+    let stats = match probe::pull(socket, address) {
+        Ok(stats) => stats,
+        Err(error) => {
+            let remedy = remedy(error.downcast_ref().map(kvferry::Error::kind));
+            let detail = format!("no transfer from {address}: {error:#}");
+            return (Finding::new(Failure, "peer", detail, remedy), None);
+        }
+    };
+    let kvferry::PullStats { bytes, transport, path, elapsed, .. } = stats;
+    let (seconds, size) = (elapsed.as_secs_f64(), ByteSize(bytes).display().si());
+    let gb_per_s = bytes as f64 / seconds / 1e9;
+    let finding = if path == kvferry::Path::Local {
+        let detail = format!("{address} is this node's own agent, so {size} crossed no network");
+        Finding::new(Warning, "peer", detail, "give --peer the address of another node's agent")
+    } else {
+        let speed = format!("{gb_per_s:.2} GB/s over {transport}");
+        Finding::ok("peer", format!("pulled {size} from {address} at {speed}, every byte verified"))
+    };
+    let path = path.to_string();
+    (finding, Some(Transfer { address, verified: true, transport, path, bytes, seconds, gb_per_s }))
+}
+
+fn remedy(kind: Option<ErrorKind>) -> &'static str {
+    match kind {
+        Some(ErrorKind::PeerUnavailable) => {
+            "check that the peer's agent runs, that its --listen and --advertise name this address, \
+             and that firewalls pass UDP to it"
+        }
+        Some(ErrorKind::PeerRefused) => {
+            "give both nodes identities from one cluster and correct clocks, and list the peer in this \
+             agent's --allow-peers"
+        }
+        Some(ErrorKind::Incompatible) => "run the same release and --transport on both nodes",
+        Some(ErrorKind::Transport | ErrorKind::TimedOut | ErrorKind::Expired) => {
+            "the agents can talk, but their data path is down or very slow: check the RDMA fabric, or \
+             for tcp that firewalls pass every TCP port, and that the MTUs agree"
+        }
+        Some(ErrorKind::Corrupt) => "check the network cards and the memory of both nodes",
+        _ => "read the logs of both agents",
+    }
+}

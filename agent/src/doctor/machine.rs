@@ -1,0 +1,240 @@
+//! Checks of the node: first what is there, and then what follows from it.
+
+use std::fs;
+
+use bytesize::ByteSize;
+use kvferry::{Transport, cuda};
+
+use super::Finding;
+use super::Level::{Failure, Note, Warning};
+use super::agent::Running;
+use crate::topology::Topology;
+use crate::transport::devices;
+
+const CAP_IPC_LOCK: u64 = 1 << 14;
+
+pub(super) struct Machine {
+    /// The running agent's.
+    transport: Option<Transport>,
+    /// Where it is.
+    nixl: Result<String, String>,
+    has_rdma_cards: bool,
+    /// The ports that an agent would use.
+    rdma: Result<Vec<String>, String>,
+    /// Each one's PCI address, and whether RDMA cards can reach its memory.
+    gpus: Vec<(String, bool)>,
+    /// Whose limit it is, and its bytes if it has one.
+    memlock: (&'static str, Option<u64>),
+    free_huge_pages: u64,
+    shared_transparent_pages: bool,
+    /// The nodes, and the GPUs whose card is on another.
+    numa: Result<(usize, Vec<(String, String)>), String>,
+}
+
+impl Machine {
+    pub fn inspect(agent: Option<&Running>) -> Self {
+        let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+        let gpu = |gpu| (cuda::pci_bus_id(gpu).unwrap_or_default(), devices::has_gpudirect(gpu));
+        let (whose, process) = match agent.and_then(|agent| agent.pid) {
+            Some(pid) => ("the agent", format!("/proc/{pid}")),
+            None => ("this process", "/proc/self".into()),
+        };
+        let [limits, status] = ["limits", "status"].map(|name| read(&format!("{process}/{name}")));
+        let free = read("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
+        let shmem = read("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+        let (nixl, topology) = (kvferry::storage::load_nixl(), Topology::detect());
+        Self {
+            transport: agent.map(|agent| agent.status.transport),
+            nixl: nixl.map(|path| path.display().to_string()).map_err(|error| error.to_string()),
+            has_rdma_cards: !devices::rdma_ports().is_empty(),
+            rdma: devices::usable_rdma_ports(&[]).map_err(|error| error.to_string()),
+            gpus: (0..cuda::device_count()).map(gpu).collect(),
+            memlock: (whose, memlock(&limits, &status)),
+            free_huge_pages: free.trim().parse().unwrap_or(0),
+            shared_transparent_pages: ["[always]", "[within_size]", "[advise]", "[force]"]
+                .iter()
+                .any(|mode| shmem.contains(mode)),
+            numa: topology
+                .map(|topology| (topology.numa_nodes(), topology.far_cards()))
+                .map_err(|error| format!("{error:#}")),
+        }
+    }
+
+    pub fn findings(&self) -> Vec<Finding> {
+        let devices = [self.nixl(), self.rdma(), self.gpus(), self.gpudirect()];
+        devices.into_iter().chain([self.memlock(), self.huge_pages(), self.numa()]).collect()
+    }
+
+    fn nixl(&self) -> Finding {
+        let error = match &self.nixl {
+            Ok(path) => return Finding::ok("nixl", path),
+            Err(error) => error,
+        };
+        let (level, remedy) = match (self.transport, &self.rdma) {
+            (Some(Transport::Rdma | Transport::Tcp), _) => {
+                (Note, "the running agent has found one; run this in its environment to see which")
+            }
+            (None, Ok(_)) => (Failure, "install it: the agent will choose rdma, which needs it"),
+            (_, Ok(_)) => (Warning, "install it, to use this node's RDMA cards"),
+            (_, Err(_)) => (Note, "install it for --transport rdma or tcp; quic does without"),
+        };
+        Finding::new(level, "nixl", error, remedy)
+    }
+
+    fn rdma(&self) -> Finding {
+        match (&self.rdma, self.transport) {
+            (Ok(ports), None | Some(Transport::Rdma)) => {
+                Finding::ok("rdma", format!("active ports: {}", ports.join(", ")))
+            }
+            (Ok(ports), Some(other)) => {
+                let detail =
+                    format!("{} could be used, but the agent uses {other}", ports.join(", "));
+                Finding::new(Warning, "rdma", detail, "start every agent with --transport rdma")
+            }
+            (Err(why), transport) if self.has_rdma_cards => {
+                let level = if transport == Some(Transport::Rdma) { Failure } else { Warning };
+                let remedy = "check `rdma link`, the cable and, on InfiniBand, the subnet manager";
+                Finding::new(level, "rdma", why, remedy)
+            }
+            (Err(why), _) => {
+                let remedy = "if this node has a card, load its driver; without one, quic is used";
+                Finding::new(Note, "rdma", why, remedy)
+            }
+        }
+    }
+
+    fn gpus(&self) -> Finding {
+        if self.gpus.is_empty() {
+            let remedy = "for pools on a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+            return Finding::new(Note, "gpus", "CUDA sees no GPU", remedy);
+        }
+        let all: Vec<_> = self.gpus.iter().map(|(bus_id, _)| bus_id.as_str()).collect();
+        Finding::ok("gpus", all.join(", "))
+    }
+
+    fn gpudirect(&self) -> Finding {
+        let out_of_reach = self.gpus.iter().filter(|(_, reachable)| !reachable);
+        let out_of_reach: Vec<_> = out_of_reach.map(|(bus_id, _)| bus_id.as_str()).collect();
+        if self.gpus.is_empty() || self.rdma.is_err() {
+            Finding::ok("gpudirect", "not needed without both a GPU and an RDMA card")
+        } else if out_of_reach.is_empty() {
+            Finding::ok("gpudirect", "RDMA cards can reach every GPU's memory")
+        } else {
+            let gpus = out_of_reach.join(", ");
+            let detail =
+                format!("RDMA cards cannot reach {gpus}, so bytes pass through host memory");
+            let remedy = "`modprobe nvidia_peermem`, or use NVIDIA's open kernel modules (DMA-BUF)";
+            Finding::new(Warning, "gpudirect", detail, remedy)
+        }
+    }
+
+    fn memlock(&self) -> Finding {
+        let remedy = "`ulimit -l unlimited`, LimitMEMLOCK=infinity, or the IPC_LOCK capability";
+        let (whose, Some(limit)) = self.memlock else {
+            return Finding::ok("memlock", format!("{} may lock any amount", self.memlock.0));
+        };
+        let pins = self.transport.map_or(self.rdma.is_ok(), |used| used == Transport::Rdma);
+        let (level, effect) = match pins {
+            true => (Warning, "RDMA refuses rings past that"),
+            false => (Note, "rings past that can be swapped out"),
+        };
+        let detail = format!("{whose} may lock {}, and {effect}", ByteSize(limit));
+        Finding::new(level, "memlock", detail, remedy)
+    }
+
+    fn huge_pages(&self) -> Finding {
+        match (self.free_huge_pages, self.shared_transparent_pages) {
+            (0, false) => {
+                let remedy = "only for --ring-pages: reserve some with `sysctl vm.nr_hugepages=N`, or \
+                              set /sys/kernel/mm/transparent_hugepage/shmem_enabled to advise";
+                Finding::new(Note, "huge_pages", "rings can have none", remedy)
+            }
+            (0, true) => Finding::ok("huge_pages", "transparent ones, with --ring-pages thp"),
+            (free, _) => Finding::ok("huge_pages", format!("{free} free, for --ring-pages 2MiB")),
+        }
+    }
+
+    fn numa(&self) -> Finding {
+        match &self.numa {
+            Ok((1, _)) => Finding::ok("numa", "one node"),
+            Ok((nodes, far)) if far.is_empty() => Finding::ok(
+                "numa",
+                format!("{nodes} nodes; `kvferry topology` shows the placement"),
+            ),
+            Ok((_, far)) => {
+                let far: Vec<_> =
+                    far.iter().map(|(gpu, card)| format!("{gpu} uses {card}")).collect();
+                let detail = format!("traffic crosses NUMA nodes: {}", far.join(", "));
+                let remedy = "bring up a card on each GPU's node; `kvferry topology` shows them";
+                Finding::new(Warning, "numa", detail, remedy)
+            }
+            Err(why) => Finding::new(Failure, "numa", why, "mount /sys and /proc; check `lstopo`"),
+        }
+    }
+}
+
+/// The bytes that a process may lock, from its files in /proc.
+fn memlock(limits: &str, status: &str) -> Option<u64> {
+    fn word_after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+        text.split_once(key)?.1.split_whitespace().next()
+    }
+    let held = word_after(status, "CapEff:").and_then(|hex| u64::from_str_radix(hex, 16).ok());
+    let limit = word_after(limits, "Max locked memory")?.parse().ok();
+    limit.filter(|_| held.unwrap_or(0) & CAP_IPC_LOCK == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Level;
+    use super::*;
+
+    fn troubles(change: fn(&mut Machine)) -> Vec<(&'static str, Level)> {
+        let mut machine = Machine {
+            transport: Some(Transport::Rdma),
+            nixl: Ok("/opt/nixl".into()),
+            has_rdma_cards: true,
+            rdma: Ok(vec!["mlx5_0:1".into()]),
+            gpus: vec![("0000:3b:00.0".into(), true)],
+            memlock: ("the agent", None),
+            free_huge_pages: 8,
+            shared_transparent_pages: false,
+            numa: Ok((2, Vec::new())),
+        };
+        change(&mut machine);
+        let findings = machine.findings().into_iter().filter(|finding| finding.level != Level::Ok);
+        findings.map(|finding| (finding.check, finding.level)).collect()
+    }
+
+    #[test]
+    fn each_fault_of_a_gpu_node_is_one_finding() {
+        assert_eq!(troubles(|_| {}), []);
+        assert_eq!(troubles(|m| m.gpus[0].1 = false), [("gpudirect", Warning)]);
+        assert_eq!(troubles(|m| m.memlock.1 = Some(65536)), [("memlock", Warning)]);
+        assert_eq!(troubles(|m| m.rdma = Err("mlx5_0:1 is DOWN".into())), [("rdma", Failure)]);
+        assert_eq!(troubles(|m| m.transport = Some(Transport::Quic)), [("rdma", Warning)]);
+        assert_eq!(
+            troubles(|m| (m.transport, m.nixl) = (None, Err("".into()))),
+            [("nixl", Failure)]
+        );
+        let far =
+            |m: &mut Machine| m.numa = Ok((2, vec![("0000:3b:00.0".into(), "mlx5_0".into())]));
+        assert_eq!(troubles(far), [("numa", Warning)]);
+    }
+
+    #[test]
+    fn a_node_with_no_card_gpu_or_nixl_gets_only_notes() {
+        let found = troubles(|m| {
+            (m.transport, m.has_rdma_cards, m.gpus) = (None, false, Vec::new());
+            (m.nixl, m.rdma, m.memlock.1) = (Err("".into()), Err("".into()), Some(65536));
+        });
+        assert_eq!(found, ["nixl", "rdma", "gpus", "memlock"].map(|check| (check, Note)));
+    }
+
+    #[test]
+    fn the_capability_lifts_the_memlock_limit() {
+        let limits = "Max locked memory         65536                131072               bytes";
+        assert_eq!(memlock(limits, "CapEff:\t0000000000000000\n"), Some(65536));
+        assert_eq!(memlock(limits, "CapEff:\t0000000000004000\n"), None);
+        assert_eq!(memlock(&limits.replace("65536", "unlimited"), ""), None);
+    }
+}

@@ -1,0 +1,119 @@
+//! `kvferry doctor`: what stands between this node and a fast transfer, and what to do about it.
+
+mod agent;
+mod machine;
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use self::agent::{Running, Transfer};
+use self::machine::Machine;
+use crate::config;
+use crate::visit::Visit;
+
+/// A probe needs the local agent, which the command before this one may only just have started.
+const START_WAIT: Duration = Duration::from_secs(5);
+
+/// Check this node and its agent, and say how to mend what is wrong
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Also pull a test pattern from this agent, through the local one, and check every byte
+    #[arg(long, value_name = "IP:PORT", value_parser = config::socket_addr)]
+    peer: Option<SocketAddr>,
+
+    /// The local agent's socket [default: as for `kvferry agent`]
+    #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
+    socket: Option<PathBuf>,
+
+    /// An identity to check [default: only the expiry of the running agent's]
+    #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR")]
+    identity: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// Something is absent that this node may not need.
+    Note,
+    /// Transfers are slower than they could be, or will fail later.
+    Warning,
+    /// Transfers fail.
+    Failure,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    level: Level,
+    detail: String,
+    /// `None` only if all is well.
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, detail: impl Into<String>) -> Self {
+        Self { check, level: Level::Ok, detail: detail.into(), remedy: None }
+    }
+
+    fn new(level: Level, check: &'static str, detail: impl Into<String>, remedy: &str) -> Self {
+        Self { check, level, detail: detail.into(), remedy: Some(remedy.into()) }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// Whether no finding is a failure.
+    ok: bool,
+    findings: Vec<Finding>,
+    /// `None` unless a peer's pattern has arrived intact.
+    peer: Option<Transfer>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let socket = args.socket.unwrap_or_else(kvferry::default_socket_path);
+    let deadline = Instant::now() + if args.peer.is_some() { START_WAIT } else { Duration::ZERO };
+    while Visit::start(&socket).is_err() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let running = Running::find(&socket);
+    let mut findings = Machine::inspect(running.as_ref().ok()).findings();
+    findings.extend(agent::certificates(args.identity.as_deref(), running.as_ref().ok()));
+    findings.push(agent::state(&running, args.peer.is_some()));
+    let tried = args.peer.filter(|_| running.is_ok()).map(|peer| agent::try_peer(&socket, peer));
+    let (finding, peer) = tried.unzip();
+    findings.extend(finding);
+
+    let failed = findings.iter().filter(|finding| finding.level == Level::Failure);
+    let failed: Vec<_> = failed.map(|finding| finding.check).collect();
+    let report = Report { ok: failed.is_empty(), findings, peer: peer.flatten() };
+    let text = match args.json {
+        true => serde_json::to_string_pretty(&report)? + "\n",
+        false => report.findings.iter().map(line).collect(),
+    };
+    io::stdout().write_all(text.as_bytes())?;
+    ensure!(report.ok, "these checks have failed: {}", failed.join(", "));
+    Ok(())
+}
+
+fn line(Finding { check, level, detail, remedy }: &Finding) -> String {
+    let level = match level {
+        Level::Ok => "ok",
+        Level::Note => "note",
+        Level::Warning => "WARN",
+        Level::Failure => "FAIL",
+    };
+    // Some of it is a peer's words.
+    let detail = detail.replace(char::is_control, " ");
+    let remedy = remedy.as_ref().map(|remedy| format!("{:19}-> {remedy}\n", ""));
+    format!("{level:6}{check:13}{detail}\n{}", remedy.unwrap_or_default())
+}

@@ -1,0 +1,88 @@
+//! The metrics' names and meanings. docs/operating.md and the dashboard are tested against them.
+
+use kvferry::ErrorKind;
+use prometheus_client::encoding::prometheus_text::encode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+
+use super::{Snapshot, Tally};
+use crate::protocol::Status;
+
+/// Every value is an address, a number or a name of ours, so none needs escaping.
+type Labels = Vec<(&'static str, String)>;
+
+pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
+    let mut registry = Registry::with_prefix("kvferry");
+    gauges(&mut registry, status);
+    counters(&mut registry, tally);
+    let help = "Time from the call of a successful pull to its end";
+    registry.register("pull_seconds", help, tally.pull_seconds.clone());
+    let help = "Time that a slot spent in gather, wire or scatter, or that a pull's leg was open";
+    registry.register("stage_seconds", help, tally.stages.clone());
+    let mut text = String::new();
+    encode(&mut text, &registry).expect("a string takes any write");
+    text
+}
+
+fn gauges(registry: &mut Registry, status: &Status) {
+    let info = vec![
+        ("version", status.version.clone()),
+        ("transport", status.transport.to_string()),
+        ("address", status.address.to_string()),
+    ];
+    registry.register("agent", "The release, the transport and the address", Info::new(info));
+    for (name, value, help) in [
+        ("draining", status.draining.into(), "1 once the agent has been told to stop"),
+        ("workers", status.workers, "Attached workers"),
+        ("peers", status.peers, "Connected agents"),
+        ("open_offers", status.offers, "Offers that hold blocks"),
+        ("open_pulls", status.pulls, "Pulls that hold blocks"),
+        ("held_blocks", status.held_blocks, "Blocks that open offers and pulls hold"),
+        ("ring_bytes", status.ring_bytes, "Memory in rings"),
+        ("slots_in_use", status.slots_in_use, "Slots being gathered, sent or scattered"),
+        ("lent_segments", status.lent_segments, "Receive segments that peers may write to"),
+        ("quarantined_segments", status.quarantined_segments, "Segments kept from a lost peer"),
+        ("stranded_bytes", status.stranded_bytes, "GPU memory kept from lost peers until exit"),
+        ("pending_notices", status.notices, "Releases, declines and renewals not yet confirmed"),
+        (
+            "certificate_expiry_timestamp_seconds",
+            status.certificate_expires,
+            "When the certificate in use, or its authority, expires",
+        ),
+    ] {
+        // Workers report some of these, so they can be absurd.
+        registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+}
+
+fn counters(registry: &mut Registry, tally: &Tally) {
+    let mut family = |name: &str, help: &str| {
+        let family = Family::<Labels, Counter>::default();
+        registry.register(name, help, family.clone());
+        move |labels: Labels, count: u64| _ = family.get_or_create(&labels).inc_by(count)
+    };
+    let sent = family("sent_bytes", "KV cache sent, by peer");
+    let received = family("received_bytes", "KV cache received, by peer");
+    let errors = family("errors", "Parts of pulls that the agent saw fail, as source or as sink");
+    let pulls = family("pulls", "Pulls that have ended: ok, or the kind of error");
+    let offers = family("offers", "Offers that have ended, by why");
+
+    let named = tally.peers.iter().map(|(address, peer)| (address.to_string(), peer));
+    for (name, peer) in named.chain([("other".into(), &tally.other)]) {
+        let label = ("peer", name);
+        sent(vec![label.clone()], peer.sent);
+        received(vec![label.clone()], peer.received);
+        for (kind, &count) in &peer.errors {
+            errors(vec![label.clone(), ("kind", kind.name().into())], count);
+        }
+    }
+    for (failure, &count) in &tally.pulls {
+        pulls(vec![("outcome", failure.map_or("ok", ErrorKind::name).into())], count);
+    }
+    for (end, &count) in &tally.offers {
+        offers(vec![("outcome", end.to_string())], count);
+    }
+}

@@ -1,0 +1,62 @@
+//! Probes: a visitor asks a peer, through this agent, to offer a test pattern.
+//!
+//! They have messages of their own, so that no ticket can make an agent allocate or offer anything.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use kvferry::wire::leg::Payload;
+use kvferry::wire::local::ToWorker;
+use kvferry::{Error, ErrorKind, Result};
+
+use super::context::{Context, relayable, violation};
+use super::peer::{ToSink, ToSource};
+use super::routes::Routes;
+use super::{Core, LinkId, WorkerId};
+
+/// Who waits for each link's answer.
+#[derive(Debug, Default)]
+pub(super) struct Probes(BTreeMap<LinkId, WorkerId>);
+
+impl Probes {
+    pub fn ask(&mut self, who: WorkerId, agent: SocketAddr, routes: &mut Routes, cx: &mut Context) {
+        let error = match routes.link(agent, cx) {
+            Ok(link) if self.0.contains_key(&link) => {
+                ErrorKind::Limit.because(format!("another probe of {agent} is starting"))
+            }
+            Ok(link) => {
+                self.0.insert(link, who);
+                return cx.tell_source(link, ToSource::Probe);
+            }
+            Err(error) => error,
+        };
+        cx.tell_worker(who, ToWorker::Probe(Err(error)));
+    }
+
+    pub fn answered(
+        &mut self,
+        link: LinkId,
+        answer: Result<Payload>,
+        cx: &mut Context,
+    ) -> Result<()> {
+        relayable(answer.as_ref().map_or_else(|error| error.to_string().len(), |ok| ok.0.len()))?;
+        let who = self.0.remove(&link).ok_or_else(|| violation("a probe came unasked"))?;
+        cx.tell_worker(who, ToWorker::Probe(answer));
+        Ok(())
+    }
+
+    pub fn link_down(&mut self, link: LinkId, error: &Error, cx: &mut Context) {
+        if let Some(who) = self.0.remove(&link) {
+            cx.tell_worker(who, ToWorker::Probe(Err(error.clone())));
+        }
+    }
+}
+
+impl Core {
+    /// The answer to an [`Action::Probe`](super::Action::Probe).
+    pub fn probe_offered(&mut self, now: Instant, link: LinkId, answer: Result<Payload>) {
+        self.cx.now = now;
+        self.cx.tell_sink(link, ToSink::Probe(answer));
+    }
+}
