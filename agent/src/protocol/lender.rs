@@ -247,8 +247,9 @@ impl Lender {
         Ok(())
     }
 
-    /// The link's legs must have been closed.
+    /// The link's legs must have been closed, though their direct reads may keep their lanes open.
     pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
+        self.rings.values_mut().for_each(|ring| ring.waiting.retain(|lane| lane.0 != link));
         let lost = self.loans.extract_if(.., |lane, _| lane.0 == link);
         for (lane, id) in lost.collect::<Vec<_>>() {
             self.segments.get_mut(&id).expect("it was lent").state = State::Quarantined;
