@@ -37,7 +37,9 @@ pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 pub const LOAN_TURN: Duration = Duration::from_millis(20);
 /// A write that takes this long has lost its data path, although the control connection lives.
 pub const WRITE_STALL: Duration = Duration::from_secs(15);
-/// Longer than any write, which is all that an honest peer waits for before it returns a segment.
+/// A worker that takes this long to fill a slot is stuck, although its heartbeats come.
+pub const FILL_STALL: Duration = Duration::from_secs(15);
+/// Longer than any fill or write, which is all that an honest peer waits for to return a segment.
 pub const RECALL_STALL: Duration = Duration::from_secs(20);
 /// An unused link is closed, since its keep-alives would otherwise grow with the cluster.
 pub const LINK_IDLE: Duration = Duration::from_secs(120);

@@ -283,8 +283,16 @@ impl Pump {
 
     /// The link's legs must have been removed. What its writes still read can only land in quarantine.
     pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
+        self.lanes.remove(&link);
         self.borrowed.link_down(link);
         self.land_where(|flight| flight.lane.0 == link && flight.chunk.is_some(), cx);
+    }
+
+    /// Workers that sit on a slot. Its sink would in time close the link, on everybody's pulls.
+    pub fn stuck_workers(&self, now: Instant) -> impl Iterator<Item = WorkerId> {
+        let fills = self.flights.values().filter(|flight| flight.chunk.is_none());
+        let overdue = fills.filter(move |flight| now >= flight.since + limits::FILL_STALL);
+        overdue.filter_map(|flight| self.rings[&flight.ring].worker)
     }
 
     pub fn tick(&mut self, cx: &mut Context) {

@@ -266,5 +266,12 @@ impl Core {
                 format!("the agent has dropped this worker, which was silent for {SILENCE:?}");
             self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
         }
+        for id in self.sender.pump.stuck_workers(now).collect::<Vec<_>>() {
+            let why = format!(
+                "the agent has dropped this worker, which did not fill a slot within {:?}",
+                limits::FILL_STALL
+            );
+            self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
+        }
     }
 }
