@@ -31,6 +31,8 @@ struct Ring {
     place: Place,
     /// Those that are not quarantined.
     segments: BTreeSet<SegmentId>,
+    /// How many of its lanes have open legs.
+    lanes: usize,
     waiting: VecDeque<LaneId>,
     order: Option<OrderId>,
     /// Set by a failed order, so that the next waits for a tick.
@@ -73,9 +75,8 @@ impl Lender {
     }
 
     pub fn add_ring(&mut self, id: RingId, place: Place, first: Segment, cx: &mut Context) {
-        let (segments, waiting) = Default::default();
-        self.rings
-            .insert(id, Ring { place, segments, waiting, order: None, short_of_memory: false });
+        let (segments, lanes, waiting, order, short_of_memory) = Default::default();
+        self.rings.insert(id, Ring { place, segments, lanes, waiting, order, short_of_memory });
         self.add_segment(id, first, cx);
     }
 
@@ -120,8 +121,18 @@ impl Lender {
         }
     }
 
+    /// Whether a leg of the lane would take its ring past [`limits::LANES`].
+    pub fn is_crowded(&self, lane: &LaneId) -> bool {
+        let full = self.rings.get(&lane.1.ring).is_some_and(|ring| ring.lanes >= limits::LANES);
+        full && !self.legs.contains_key(lane)
+    }
+
     pub fn leg_opened(&mut self, lane: LaneId) {
-        *self.legs.entry(lane).or_default() += 1;
+        let legs = self.legs.entry(lane).or_default();
+        *legs += 1;
+        if let Some(ring) = self.rings.get_mut(&lane.1.ring).filter(|_| *legs == 1) {
+            ring.lanes += 1;
+        }
     }
 
     pub fn leg_closed(&mut self, lane: LaneId) {
@@ -132,6 +143,7 @@ impl Lender {
         if self.legs.extract_if(lane..=lane, last).next().is_some()
             && let Some(ring) = self.rings.get_mut(&lane.1.ring)
         {
+            ring.lanes -= 1;
             ring.waiting.retain(|waiting| *waiting != lane);
         }
     }
@@ -160,7 +172,13 @@ impl Lender {
         let can_grow = ring.segments.len() < most && !ring.short_of_memory;
         // Each recall that is under way will serve one lane.
         let mut spoken_for = BTreeSet::new();
+        // A link with nothing for one lane has nothing for its next, so a long queue costs little.
+        let mut unserved = BTreeSet::new();
         for lane in std::mem::take(&mut ring.waiting) {
+            if unserved.contains(&lane.0) || !cx.is_up(lane.0) {
+                ring.waiting.push_back(lane);
+                continue;
+            }
             let held = || ring.segments.iter().map(|id| (*id, &self.segments[id]));
             let of_peer = |held: &Held| held.borrower().is_some_and(|(link, _)| link == lane.0);
             // Half for each peer, so that a frozen one starves no other.
@@ -179,21 +197,21 @@ impl Lender {
                 _ => None,
             });
             let next_to_go = next_to_go.min().map(|(_, _, id)| id);
-            match (cx.is_up(lane.0), free, next_to_go) {
-                (false, ..) => {}
-                (_, Some(id), _) => {
+            match (free, next_to_go) {
+                (Some(id), _) => {
                     self.segments.get_mut(&id).expect("it is the ring's").lend(lane, cx);
                     self.loans.insert(lane, id);
                     continue;
                 }
                 _ if within_share && can_grow => {
                     ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
+                    unserved.insert(lane.0);
                 }
-                (_, _, Some(id)) => {
+                (_, Some(id)) => {
                     spoken_for.insert(id);
                     self.segments.get_mut(&id).expect("it is the ring's").recall(cx);
                 }
-                _ => {}
+                _ => drop(unserved.insert(lane.0)),
             }
             ring.waiting.push_back(lane);
         }

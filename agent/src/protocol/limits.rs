@@ -9,8 +9,14 @@ pub const POOLS_PER_WORKER: usize = 256;
 pub const RINGS_PER_WORKER: usize = 32;
 /// Separate allocations in a pool on the direct path, whose descriptions must fit one frame.
 pub const DIRECT_REGIONS: usize = 256;
-/// Open legs of one worker's pulls, and likewise of one peer's.
+/// Open legs of one worker's pulls.
 pub const LEGS: usize = 65_536;
+/// Open legs of one peer's pulls: more, so that one of its workers cannot shut out the others.
+pub const LEGS_PER_PEER: usize = 4 * LEGS;
+/// Source pools that one ring pulls from at once. Every event may look at each lane that waits.
+pub const LANES: usize = 4096;
+/// Pairs of a source pool here and a ring there that one peer has legs between.
+pub const LANES_PER_PEER: usize = 2 * LANES;
 /// Direct reads that one leg may have running.
 pub const READS_PER_LEG: u32 = 256;
 /// Segments that one peer may have lent.

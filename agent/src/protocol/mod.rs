@@ -110,7 +110,8 @@ impl Core {
 
     /// An authenticated peer has dialled this agent. `None` if there are too many.
     pub fn link_accepted(&mut self, address: SocketAddr) -> Option<LinkId> {
-        let link = (self.cx.links.len() <= 2 * limits::PEERS).then(|| self.cx.last_link.fresh())?;
+        let callers = self.cx.links.len() - self.receiver.routes.links() - 1;
+        let link = (callers < limits::PEERS).then(|| self.cx.last_link.fresh())?;
         self.cx.links.insert(link, Link::new(address, true));
         Some(link)
     }

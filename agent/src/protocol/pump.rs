@@ -4,6 +4,7 @@
 //! ready. So no send slot ever waits for a peer's worker or for a prefill.
 
 use std::cmp::Reverse;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,6 +35,8 @@ type Turn = (Reverse<i8>, u64, LegId);
 pub(super) struct Pump {
     rings: BTreeMap<RingId, Ring>,
     flows: BTreeMap<LegId, Flow>,
+    /// How many flows each of a link's lanes has. None is zero.
+    lanes: BTreeMap<LinkId, BTreeMap<Lane, usize>>,
     /// The legs that want a slot. No lane's set is empty.
     queues: BTreeMap<LaneId, BTreeSet<Turn>>,
     flights: BTreeMap<Slot, Flight>,
@@ -124,14 +127,29 @@ impl Pump {
         self.free_if_done(id, cx);
     }
 
+    /// Whether a leg of the lane would take its link past [`limits::LANES_PER_PEER`].
+    pub fn is_crowded(&self, (link, lane): &LaneId) -> bool {
+        let lanes = self.lanes.get(link).filter(|lanes| lanes.len() >= limits::LANES_PER_PEER);
+        lanes.is_some_and(|lanes| !lanes.contains_key(lane))
+    }
+
     pub fn add(&mut self, leg: LegId, flow: Flow) {
+        *self.lanes.entry(flow.lane.0).or_default().entry(flow.lane.1).or_default() += 1;
         self.flows.insert(leg, flow);
         self.update(leg, |_| {});
     }
 
     pub fn remove(&mut self, leg: LegId) {
         self.update(leg, |flow| flow.started = false);
-        self.flows.remove(&leg);
+        if let Some(Flow { lane: (link, lane), .. }) = self.flows.remove(&leg)
+            && let Some(lanes) = self.lanes.get_mut(&link)
+            && let Entry::Occupied(mut flows) = lanes.entry(lane)
+        {
+            *flows.get_mut() -= 1;
+            if *flows.get() == 0 {
+                flows.remove();
+            }
+        }
     }
 
     pub fn start(&mut self, leg: LegId) {

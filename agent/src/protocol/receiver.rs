@@ -12,7 +12,7 @@ use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind, Result};
 
 use super::action::{Read, Stage};
-use super::context::{Context, relayable, require};
+use super::context::{Context, relayable, require, within};
 use super::lender::Lender;
 use super::peer::{Lane, Remote, ToSink, ToSource};
 use super::pools::{Pools, Regions};
@@ -81,20 +81,23 @@ impl Receiver {
         let pool = pools.serving(pool).filter(|pool| pool.worker == worker);
         let Some(pool) = pool else { return require(false, "a pull names a pool of another") };
 
-        let crowded = || {
-            let why = format!("too many pulls are waiting (the limit is {}); retry", limits::LEGS);
-            ErrorKind::Limit.because(why)
-        };
-        let link = (of_worker.len() < limits::LEGS).then_some(()).ok_or_else(crowded);
-        let link = link.and_then(|()| self.routes.link(agent, cx));
-        match link.and_then(|id| if cx.links[&id].congested { Err(crowded()) } else { Ok(id) }) {
-            Ok(link) => {
+        let lane = within(of_worker.len() < limits::LEGS, limits::LEGS, "open pulls in one client")
+            .and_then(|()| self.routes.link(agent, cx))
+            .map(|link| (link, Lane { source: open.source, ring: pool.ring }))
+            .and_then(|lane| {
+                let (room, clear) = (!self.lender.is_crowded(&lane), !cx.links[&lane.0].congested);
+                within(room, limits::LANES, "source pools that one client pulls from at once")?;
+                within(clear, limits::CONGESTED_BYTES, "bytes of requests that wait for one peer")?;
+                Ok(lane)
+            });
+        match lane {
+            Ok(lane) => {
                 let id = self.last_leg.fresh();
                 of_worker.insert(theirs, id);
                 let leg = Leg {
                     worker,
                     theirs,
-                    lane: (link, Lane { source: open.source, ring: pool.ring }),
+                    lane,
                     began: cx.now,
                     unanswered: Some(open.clone()),
                     replies: 1,
@@ -156,23 +159,31 @@ impl Receiver {
 
     pub fn read(&mut self, worker: WorkerId, theirs: LegId, runs: Vec<Run>, cx: &mut Context) {
         let id = self.last_read.fresh();
-        let read = self.leg(worker, theirs).and_then(|(leg_id, leg)| {
-            let (to, from) = (leg.regions.0.as_ref()?, leg.regions.1.clone()?);
+        let outside = || ErrorKind::Protocol.because("a read lies outside the pools of its leg");
+        let ended = || ErrorKind::PeerUnavailable.because("the pull has failed already");
+        let read = self.leg(worker, theirs).ok_or_else(ended).and_then(|(leg_id, leg)| {
+            let (to, from) =
+                leg.regions.0.as_ref().zip(leg.regions.1.clone()).ok_or_else(outside)?;
             let inside =
                 |run: &Run| holds(&from, run.from, run.len) && holds(&to.0, run.to, run.len);
-            if leg.reads == limits::READS_PER_LEG || runs.is_empty() || !runs.iter().all(inside) {
-                return None;
+            if runs.is_empty() || !runs.iter().all(inside) {
+                return Err(outside());
             }
+            let most = limits::READS_PER_LEG;
+            within(leg.reads < most, most as usize, "running reads from one source")?;
             leg.reads += 1;
             let to = to.0.iter().map(|region| region.id).collect();
-            Some((leg_id, Read { id, link: leg.lane.0, from, to, runs }))
+            Ok((leg_id, Read { id, link: leg.lane.0, from, to, runs }))
         });
-        let Some((leg, read)) = read else {
-            let error = ErrorKind::Protocol.because("a read lies outside the pools of its leg");
-            return cx.tell_worker(worker, ToWorker::Drained { leg: theirs, outcome: Err(error) });
-        };
-        self.reads.insert(id, leg);
-        cx.act(Action::Read(read));
+        match read {
+            Ok((leg, read)) => {
+                self.reads.insert(id, leg);
+                cx.act(Action::Read(read));
+            }
+            Err(error) => {
+                cx.tell_worker(worker, ToWorker::Drained { leg: theirs, outcome: Err(error) });
+            }
+        }
     }
 
     /// Returns the worker whose read it was.

@@ -52,6 +52,11 @@ impl Routes {
         self.notices
     }
 
+    /// How many of the agent's links it has dialled itself.
+    pub fn links(&self) -> usize {
+        self.routes.values().filter(|route| route.link.is_some()).count()
+    }
+
     /// Whether notices are on their way to a peer that is there.
     pub fn is_delivering(&self, cx: &Context) -> bool {
         let is_up = |route: &Route| route.link.is_some_and(|link| cx.is_up(link));

@@ -8,7 +8,7 @@ use kvferry::wire::local::{Open, Slot, ToWorker};
 use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind, Result};
 
-use super::context::{Context, relayable, require};
+use super::context::{Context, relayable, require, within};
 use super::peer::{Lane, ToSink, ToSource};
 use super::pools::{Pools, Regions};
 use super::pump::{Flow, Pump};
@@ -108,13 +108,16 @@ impl Sender {
             )
         })?;
         let of_link = self.links.entry(link).or_default();
-        if of_link.len() >= limits::LEGS || cx.congested.contains(&pool.worker) {
-            return Err(ErrorKind::Limit.because(format!(
-                "the offering worker is behind with its requests, or this peer has reached the \
-                 limit of {} open ones; retry",
-                limits::LEGS
-            )));
-        }
+        let lane = (link, Lane { source: open.source, ring });
+        let (room, clear) = (!self.pump.is_crowded(&lane), !cx.congested.contains(&pool.worker));
+        let most = limits::LEGS_PER_PEER;
+        within(of_link.len() < most, most, "open pulls from one peer")?;
+        within(room, limits::LANES_PER_PEER, "pairs of pools that one peer pulls between at once")?;
+        within(
+            clear,
+            limits::CONGESTED_BYTES,
+            "bytes of requests that wait for the offering worker",
+        )?;
         let id = self.last_leg.fresh();
         of_link.insert(theirs, id);
         let leg = Leg {
@@ -128,7 +131,6 @@ impl Sender {
         };
         self.legs.insert(id, leg);
         tracing::debug!(request = %open.id, link = link.0, "serving a pull");
-        let lane = (link, Lane { source: open.source, ring });
         self.pump.add(id, Flow::new(lane, pool.ring, theirs, open.priority, open.eager));
         cx.tell_worker(pool.worker, ToWorker::Open { leg: id, open });
         Ok(())
