@@ -1,5 +1,9 @@
 """What arrives, and what is left alone."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -139,3 +143,8 @@ def test_views_of_shareable_storage_make_a_direct_pool(clients, pair):
     assert storage.read_at(0, storage.size) == pair.source.tobytes()
     with pytest.raises(kvferry.InvalidLayoutError, match="shareable"):
         clients[1].register(pair.target, direct=True)
+
+
+def test_the_example_runs():
+    example = Path(__file__).parents[2] / "examples/python/transfer.py"
+    assert b"arrived intact over quic" in subprocess.check_output([sys.executable, example])

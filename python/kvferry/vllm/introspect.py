@@ -91,7 +91,9 @@ def engine(config: Any, cache_config: Any, settings: Settings) -> Engine:
 def _model(config: Any, settings: Settings) -> dict[str, Any]:
     model, draft = config.model_config, config.speculative_config
     hf_config = json.loads(model.hf_config.to_json_string(use_diff=False), object_hook=_portable)
-    revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
+    # A resolved revision is a str that reads "main", whatever commit that was at the start.
+    revision = getattr(model.revision, "resolved", None)
+    revision = revision or getattr(model.hf_config, "_commit_hash", None) or model.revision
     # For object storage, `model` is a temporary folder and `model_weights` the source.
     weights = [model.model_weights or model.model, revision]
     return {

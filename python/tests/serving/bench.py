@@ -16,8 +16,8 @@ from servers import Server, connector, counting, free_port
 
 from harness import start_agents
 
-LENGTHS = 128, 512, 2000
-REPEATS = 7
+LENGTHS = 128, 1024
+REPEATS = 5
 IDLE_SECONDS = 10
 
 

@@ -37,11 +37,15 @@ RECURRENT = {
     "num_local_experts": 0,
     "mamba_n_heads": 8,
     "mamba_d_state": 16,
+    # vLLM's CPU kernel fails on a prompt of several chunks.
+    "mamba_chunk_size": 512,
 }
+# On a CPU, vLLM sets up pipeline stages only when it warms up a traced model.
+STAGES = "--pipeline-parallel-size 2 --no-enforce-eager -cc.mode=2 -cc.backend=eager"
 EXTRAS = "--enable-prompt-embeds --enable-lora --lora-modules a={0}/a b={0}/b"
 # The model, and the options of its two servers.
 PAIRS = {
-    "parallel": (LLAMA, "--tensor-parallel-size 2 --block-size 32", "--pipeline-parallel-size 2"),
+    "parallel": (LLAMA, "--tensor-parallel-size 2 --block-size 32", STAGES),
     "window": (WINDOWED, "--block-size 64", "--block-size 32"),
     "mla": (LATENT, "", "--tensor-parallel-size 2"),
     "mamba": (RECURRENT, "", ""),

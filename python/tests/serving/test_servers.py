@@ -6,7 +6,9 @@ that turn the two around. A salt keeps each reference answer out of the prefix c
 """
 
 import contextlib
+import json
 import random
+import re
 import secrets
 import signal
 import time
@@ -14,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from servers import ROOT, Server, Service, connector, counting
+from servers import MODEL, ROOT, Server, Service, connector, counting
 
 from harness import eventually, start_agents
 
@@ -163,7 +165,13 @@ def test_another_requests_params_are_recomputed_and_stay_good(cluster, differenc
     refusals = cluster.decode.log.read_text().count("(fingerprint_mismatch)")
     answer = cluster.decode.texts(other, params, max_tokens=2, **options)
     assert cluster.decode.log.read_text().count("(fingerprint_mismatch)") == refusals + 1
-    assert answer == alone(cluster, other, max_tokens=2)
+    with counting(cluster.decode) as count:
+        cluster.decode.texts(prompt, params, max_tokens=1)
+    assert (count.computed, answer) == (1, alone(cluster, other, max_tokens=2))
+
+
+def test_the_fingerprint_names_the_commit_of_the_weights(cluster):
+    assert re.search(rf"weights \['{MODEL}', '[0-9a-f]{{40}}'\]", cluster.decode.log.read_text())
 
 
 BROKEN = [
@@ -188,6 +196,33 @@ def test_broken_params_recompute_or_fail_as_the_policy_says(cluster):
         status, text = cluster.decode.attempt(prompt, vllm_xargs={"kv_transfer_params": params})
         assert status != 200 or reference[0] in text
     assert cluster.router.texts(prompt) == reference
+
+
+def test_params_that_vllm_cannot_carry_cost_one_request_at_most(cluster):
+    prompt = story(4)
+    reference = alone(cluster, prompt)
+    nested = [json.loads("[" * depth + "]" * depth) for depth in (200, 800)]
+    for value in (2**80, -1, float("nan"), ["\ud800"], {"\0": ""}, *nested):
+        for name in ("kvferry_tickets", "remote_prefill_cached_tokens"):
+            status, text = cluster.decode.attempt(prompt, {"do_remote_prefill": True, name: value})
+            assert status != 200 or json.loads(text)["choices"][0]["text"] == reference[0]
+    assert cluster.router.texts(prompt) == reference
+
+
+def test_a_request_for_prompt_logprobs_gets_them_all(cluster):
+    answer = cluster.router.complete([504, 505, 506, 507], prompt_logprobs=0)["choices"][0]
+    assert len(list(filter(None, answer["prompt_logprobs"]))) == 3
+    eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, LEASE / 2)
+
+
+def test_a_streamed_chat_is_loaded(cluster):
+    chat = {"messages": [{"role": "user", "content": story(10)}], "max_tokens": 8, "temperature": 0}
+    with counting(cluster.decode) as count:
+        events = cluster.router.call("/v1/chat/completions", chat | {"stream": True})[1]
+    chunks = map(json.loads, re.findall(r"^data: ({.*)$", events, re.M))
+    text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    reference = json.loads(cluster.prefill.call("/v1/chat/completions", chat)[1])
+    assert (count.computed, text) == (1, reference["choices"][0]["message"]["content"])
 
 
 def test_large_blocks_move_into_small_ones(cluster):
