@@ -1,0 +1,185 @@
+//! An agent: the real [`Core`], driven as `server::hub` drives it.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use kvferry::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
+use kvferry::{Error, ErrorKind, Transport};
+use kvferry_agent::policy::DialPolicy;
+use kvferry_agent::protocol::peer::ToSource;
+use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
+
+use crate::network::address;
+use crate::time::{Life, MS, Process, SECOND, Who};
+use crate::transport::Memory;
+use crate::world::World;
+
+pub struct Agent {
+    pub process: Process,
+    pub node: usize,
+    pub core: Core,
+    pub memory: Memory,
+    pub sockets: BTreeMap<WorkerId, usize>,
+    pub wires: BTreeMap<LinkId, usize>,
+}
+
+impl Agent {
+    pub fn unrest(&self) -> Option<&'static str> {
+        let status = self.core.status();
+        let counts = [
+            (u64::from(status.draining), "an agent is draining"),
+            (status.offers + status.pulls + status.held_blocks, "an agent reports transfers"),
+            (status.legs, "a leg is open"),
+            (status.slots_in_use, "a slot is in use"),
+            (status.lent_segments, "a segment is lent"),
+            (status.quarantined_segments, "a segment is in quarantine"),
+            (status.notices, "a notice is waiting"),
+        ];
+        counts.into_iter().find(|(count, _)| *count > 0).map(|(_, what)| what)
+    }
+}
+
+/// Nobody here lies, so nobody may be accused of it.
+pub fn assert_no_accusation(error: &Error) {
+    assert_ne!(error.kind(), ErrorKind::Protocol, "an honest party was blamed: {error}");
+}
+
+impl World {
+    pub fn start_agent(&mut self, node: usize) {
+        let (agent, process) = (self.agents.len(), Process::new(&mut self.rng));
+        let transport = if self.rdma { Transport::Rdma } else { Transport::Tcp };
+        let welcome = Welcome { address: address(node), transport, path: PathPolicy::Direct };
+        let core = Core::new(process.clock(self.now), welcome, DialPolicy::default());
+        let (memory, sockets, wires) = Default::default();
+        self.agents.push(Agent { process, node, core, memory, sockets, wires });
+        self.nodes[node] = agent;
+        self.trace(Who::Agent(agent), format_args!("starts at {}", address(node)));
+        self.keep_time(agent);
+    }
+
+    /// Ends the process, and starts another on its address a while later.
+    pub fn restart_agent(&mut self, agent: usize) {
+        let Agent { process, node, .. } = &mut self.agents[agent];
+        let node = *node;
+        if matches!(std::mem::replace(&mut process.life, Life::Dead), Life::Dead) {
+            return;
+        }
+        self.wires_of(agent).into_iter().for_each(|wire| self.cut(wire, Some(agent)));
+        for socket in 0..self.sockets.len() {
+            if self.sockets[socket].agent == agent {
+                self.tell_worker(socket, None);
+            }
+        }
+        let delay = self.spread(4 * SECOND);
+        self.weather.unsettle(self.now + delay + SECOND);
+        self.after(delay, Who::Nature, move |world| world.start_agent(node));
+    }
+
+    pub fn drain(&mut self, agent: usize) {
+        self.drive(agent, |core, _| core.drain());
+        self.leave_once_drained(agent);
+    }
+
+    fn leave_once_drained(&mut self, agent: usize) {
+        if !self.agents[agent].core.is_drained() {
+            let delay = (10 * MS).max(self.spread(500 * MS));
+            return self.after(delay, Who::Agent(agent), move |w| w.leave_once_drained(agent));
+        }
+        for &socket in self.agents[agent].sockets.values() {
+            let worker = &self.workers[self.sockets[socket].worker];
+            assert!(!worker.depends_on(socket), "a drained agent leaves a worker in mid-transfer");
+        }
+        self.note("agent drained");
+        self.restart_agent(agent);
+    }
+
+    fn keep_time(&mut self, agent: usize) {
+        let next = self.drive(agent, |core, now| {
+            core.handle_timeout(now);
+            core.poll_timeout()
+        });
+        let at = self.agents[agent].process.when(next);
+        self.at(at, Who::Agent(agent), move |world| world.keep_time(agent));
+    }
+
+    pub fn accept_worker(&mut self, socket: usize) {
+        let index = self.sockets[socket].agent;
+        let agent = &mut self.agents[index];
+        let id = agent.core.worker_connected(agent.process.clock(self.now), None).unwrap();
+        agent.sockets.insert(id, socket);
+        self.sockets[socket].id = Some(id);
+        self.drive(index, |_, _| {});
+    }
+
+    pub fn agent_reads(&mut self, socket: usize, message: Option<ToAgent>) {
+        let (agent, id) = (self.sockets[socket].agent, self.sockets[socket].id.unwrap());
+        if !matches!(message, Some(ToAgent::Heartbeat)) {
+            self.trace(Who::Agent(agent), format_args!("from {id:?}: {message:?}"));
+        }
+        if let Some(ToAgent::Emptied { slot }) = message {
+            self.agents[agent].memory.emptied(slot);
+        }
+        self.drive(agent, |core, now| match message {
+            Some(message) => core.handle_worker(now, id, message),
+            None => core.worker_gone(now, id),
+        });
+    }
+
+    /// Gives the protocol an event, and does what follows from it.
+    pub fn drive<R>(&mut self, agent: usize, event: impl FnOnce(&mut Core, Instant) -> R) -> R {
+        let Agent { core, process, .. } = &mut self.agents[agent];
+        let result = event(core, process.clock(self.now));
+        while let Some(action) = self.agents[agent].core.poll_action() {
+            self.perform(agent, action);
+        }
+        result
+    }
+
+    fn perform(&mut self, agent: usize, action: Action) {
+        let Agent { sockets, wires, memory, .. } = &mut self.agents[agent];
+        match action {
+            Action::ToWorker(worker, message) => {
+                let Some(&socket) = sockets.get(&worker) else { return };
+                match &message {
+                    ToWorker::Arrived { slot, .. } => memory.hand_over(*slot),
+                    ToWorker::Goodbye(error) => {
+                        assert_no_accusation(error);
+                        self.workers[self.sockets[socket].worker].dismissed_from(socket);
+                        self.note("worker dismissed");
+                    }
+                    _ => {}
+                }
+                self.tell_worker(socket, Some(message));
+            }
+            Action::HangUp(worker) => {
+                let socket = sockets.remove(&worker).unwrap();
+                self.tell_worker(socket, None);
+            }
+            Action::Dial(link, peer) => self.dial(agent, link, peer),
+            Action::ToSource(link, message) => {
+                let wire = wires[&link];
+                memory.tell_source(wire, &message);
+                if let ToSource::Recall { .. } = message {
+                    self.note("segment recalled");
+                }
+                self.tell_source(wire, message);
+            }
+            Action::ToSink(link, message) => {
+                let wire = wires[&link];
+                self.tell_sink(wire, message);
+            }
+            Action::Close(link, error) => {
+                assert_no_accusation(&error);
+                let wire = wires.remove(&link).unwrap();
+                self.trace(Who::Agent(agent), format_args!("closes {link:?}: {error}"));
+                self.cut(wire, Some(agent));
+            }
+            Action::Allocate(order) => self.allocate(agent, order),
+            Action::Free { segment, quarantined } => memory.free(segment, quarantined),
+            Action::Write(write) => self.write(agent, write),
+            Action::Read(read) => self.read(agent, read),
+            // Nothing else bears on a transfer.
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! A deterministic simulation of agents and workers, built on their real state machines.
+//!
+//! One seed decides a whole schedule: the cluster, its requests, its faults and every delay. The
+//! promises are asserted where they could break, at every step. docs/architecture.md says how to run it.
+
+mod agent;
+mod cache;
+mod faults;
+mod network;
+mod requests;
+mod time;
+mod transport;
+mod worker;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use world::{Tally, World};
+
+/// A few seconds' worth.
+const QUICK_SCHEDULES: u64 = 1000;
+
+/// What the quick share must come across, or it no longer tests what it claims to.
+const EXPECTED: [&str; 22] = [
+    "pull: staged",
+    "pull: direct",
+    "pull: local",
+    "pull: cancelled",
+    "pull: corrupt",
+    "pull: expired",
+    "pull: fingerprint_mismatch",
+    "pull: memory",
+    "pull: peer_unavailable",
+    "pull: revoked",
+    "pull: source_lost",
+    "pull: timed_out",
+    "offer: agent_lost",
+    "offer: declined",
+    "offer: expired",
+    "offer: released",
+    "agent drained",
+    "copy outlived its agent",
+    "layers arrived early",
+    "segment recalled",
+    "worker dismissed",
+    "write landed in quarantine",
+];
+
+fn variable(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {value:?}")))
+}
+
+/// Runs the seeds on every core, and stops at the first that fails.
+fn run(seeds: Range<u64>, trace: bool) -> Tally {
+    let next = AtomicU64::new(seeds.start);
+    let share = || {
+        let mut tally = Tally::new();
+        loop {
+            let seed = next.fetch_add(1, Relaxed);
+            if seed >= seeds.end {
+                return Ok(tally);
+            }
+            let Ok(seen) = catch_unwind(|| World::run(seed, trace)) else {
+                next.store(seeds.end, Relaxed);
+                return Err(seed);
+            };
+            add(&mut tally, seen);
+        }
+    };
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(share)).collect();
+        let mut tally = Tally::new();
+        for thread in threads {
+            match thread.join().unwrap() {
+                Ok(seen) => add(&mut tally, seen),
+                Err(seed) => {
+                    panic!("schedule {seed} failed; replay it with KVFERRY_SIM_SEED={seed}")
+                }
+            }
+        }
+        tally
+    })
+}
+
+fn add(tally: &mut Tally, seen: Tally) {
+    seen.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+}
+
+#[test]
+fn the_promises_hold_in_every_schedule() {
+    let (seed, count) = (variable("KVFERRY_SIM_SEED"), variable("KVFERRY_SIM_COUNT"));
+    let replay = seed.is_some() && count.is_none();
+    let (first, count) =
+        (seed.unwrap_or(0), count.unwrap_or(if replay { 1 } else { QUICK_SCHEDULES }));
+    let tally = run(first..first + count, replay);
+    println!("{count} schedules passed, from seed {first}");
+    tally.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    if count >= QUICK_SCHEDULES {
+        let missing: Vec<_> = EXPECTED.iter().filter(|what| !tally.contains_key(**what)).collect();
+        assert!(missing.is_empty(), "no schedule came across {missing:?}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    assert_eq!(run(0..20, false), run(0..20, false));
+}

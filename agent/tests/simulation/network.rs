@@ -1,0 +1,217 @@
+//! Unix sockets and control connections. Each keeps its own order, and none keeps pace with another.
+
+use std::net::SocketAddr;
+
+use kvferry::wire::local::{ToAgent, ToWorker};
+use kvferry::{ErrorKind, limits};
+use kvferry_agent::protocol::peer::{ToSink, ToSource};
+use kvferry_agent::protocol::{LinkId, WorkerId};
+
+use crate::time::{Life, MS, Micros, Who};
+use crate::world::World;
+
+const SILENCE: Micros = limits::SILENCE.as_micros() as Micros;
+const HANDSHAKE_RETRY: Micros = 300 * MS;
+
+const SINK: usize = 0;
+const SOURCE: usize = 1;
+
+pub fn address(node: usize) -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], node as u16 + 1))
+}
+
+pub struct Socket {
+    pub agent: usize,
+    pub worker: usize,
+    /// The agent's name for it, once it has accepted.
+    pub id: Option<WorkerId>,
+    /// When the last message reaches the agent, and the worker.
+    last: [Micros; 2],
+}
+
+/// One link. Its sink has dialled, and its source is missing until that has accepted.
+pub struct Wire {
+    ends: Vec<End>,
+    /// What the sink has said before the handshake was over.
+    unsent: Option<Vec<ToSource>>,
+    pub cut: bool,
+}
+
+struct End {
+    agent: usize,
+    link: LinkId,
+    /// When the last message reaches it.
+    last: Micros,
+    /// Messages that would arrive later are lost.
+    hears_until: Micros,
+}
+
+impl End {
+    fn new(agent: usize, link: LinkId) -> Self {
+        Self { agent, link, last: 0, hears_until: Micros::MAX }
+    }
+}
+
+impl Wire {
+    pub fn is_settled(&self) -> bool {
+        self.cut || self.unsent.is_none()
+    }
+
+    pub fn sink(&self) -> usize {
+        self.ends[SINK].agent
+    }
+
+    pub fn source(&self) -> usize {
+        self.ends[SOURCE].agent
+    }
+}
+
+// Sockets.
+impl World {
+    pub fn open_socket(&mut self, worker: usize, agent: usize) -> usize {
+        let socket = self.sockets.len();
+        self.sockets.push(Socket { agent, worker, id: None, last: [0; 2] });
+        self.over_socket(socket, Who::Agent(agent), move |world| world.accept_worker(socket));
+        socket
+    }
+
+    /// `None` is the end of the stream.
+    pub fn tell_agent(&mut self, socket: usize, message: Option<ToAgent>) {
+        let who = Who::Agent(self.sockets[socket].agent);
+        self.over_socket(socket, who, move |world| world.agent_reads(socket, message));
+    }
+
+    /// `None` is the end of the stream.
+    pub fn tell_worker(&mut self, socket: usize, message: Option<ToWorker>) {
+        let Socket { agent, worker, .. } = self.sockets[socket];
+        let file = match &message {
+            Some(ToWorker::Segment { id, .. }) => Some(self.agents[agent].memory.slots(*id)),
+            _ => None,
+        };
+        let read = move |world: &mut Self| world.worker_reads(socket, message, file);
+        self.over_socket(socket, Who::Worker(worker), read);
+    }
+
+    fn over_socket(&mut self, socket: usize, to: Who, step: impl FnOnce(&mut Self) + 'static) {
+        let at = self.now + self.latency(self.agents[self.sockets[socket].agent].node);
+        let last = &mut self.sockets[socket].last[usize::from(matches!(to, Who::Worker(_)))];
+        *last = at.max(*last);
+        let at = *last;
+        self.at(at, to, step);
+    }
+}
+
+// Links.
+impl World {
+    pub fn dial(&mut self, agent: usize, link: LinkId, peer: SocketAddr) {
+        let wire = self.wires.len();
+        self.wires.push(Wire {
+            ends: vec![End::new(agent, link)],
+            unsent: Some(vec![]),
+            cut: false,
+        });
+        self.agents[agent].wires.insert(link, wire);
+        self.knock(wire, usize::from(peer.port() - 1));
+        self.after(SILENCE, Who::Nature, move |world| {
+            if !world.wires[wire].is_settled() {
+                world.cut(wire, None);
+            }
+        });
+    }
+
+    fn knock(&mut self, wire: usize, node: usize) {
+        let (agent, delay) = (self.nodes[node], self.latency(node));
+        if self.wires[wire].cut {
+            return;
+        }
+        if self.agents[agent].process.is_dead() {
+            return self.after(HANDSHAKE_RETRY, Who::Nature, move |world| world.knock(wire, node));
+        }
+        self.after(delay, Who::Agent(agent), move |world| world.answer(wire, agent));
+    }
+
+    fn answer(&mut self, wire: usize, agent: usize) {
+        if self.wires[wire].cut {
+            return;
+        }
+        let caller = address(self.agents[self.wires[wire].sink()].node);
+        let link = self.drive(agent, |core, _| core.link_accepted(caller)).unwrap();
+        self.agents[agent].wires.insert(link, wire);
+        self.wires[wire].ends.push(End::new(agent, link));
+        self.over_wire(wire, SINK, move |world, sink, link| {
+            let unsent = world.wires[wire].unsent.take().unwrap();
+            unsent.into_iter().for_each(|message| world.tell_source(wire, message));
+            world.drive(sink, |core, now| core.link_up(now, link));
+        });
+    }
+
+    pub fn tell_source(&mut self, wire: usize, message: ToSource) {
+        match &mut self.wires[wire].unsent {
+            Some(unsent) => unsent.push(message),
+            None => self.over_wire(wire, SOURCE, |world, agent, link| {
+                world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
+                world.drive(agent, |core, now| core.handle_sink(now, link, message));
+            }),
+        }
+    }
+
+    pub fn tell_sink(&mut self, wire: usize, message: ToSink) {
+        self.over_wire(wire, SINK, |world, agent, link| {
+            world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
+            world.agents[agent].memory.hear_source(&message);
+            world.drive(agent, |core, now| core.handle_source(now, link, message));
+        });
+    }
+
+    fn over_wire(
+        &mut self,
+        wire: usize,
+        side: usize,
+        step: impl FnOnce(&mut Self, usize, LinkId) + 'static,
+    ) {
+        let End { agent, link, last, .. } = self.wires[wire].ends[side];
+        let at = last.max(self.now + self.latency(self.agents[agent].node));
+        self.wires[wire].ends[side].last = at;
+        self.at(at, Who::Agent(agent), move |world| {
+            let open = world.agents[agent].wires.contains_key(&link);
+            if open && at <= world.wires[wire].ends[side].hears_until {
+                step(world, agent, link);
+            }
+        });
+    }
+
+    pub fn wires_of(&self, agent: usize) -> Vec<usize> {
+        self.agents[agent].wires.values().copied().collect()
+    }
+
+    /// Each end hears a little more, and learns of the loss in its own time. If an agent is the `cause`,
+    /// its host may say so.
+    pub fn cut(&mut self, wire: usize, cause: Option<usize>) {
+        if std::mem::replace(&mut self.wires[wire].cut, true) {
+            return;
+        }
+        for side in 0..self.wires[wire].ends.len() {
+            let (delay, refused) = (self.spread(SILENCE), cause.is_some() && self.rng.bool());
+            let end = &mut self.wires[wire].ends[side];
+            end.hears_until = self.now + self.rng.u64(..=self.pace);
+            let (agent, link) = (end.agent, end.link);
+            self.pending(delay, Who::Agent(agent), move |world| {
+                world.trace(Who::Agent(agent), format_args!("loses {link:?}, refused: {refused}"));
+                let error = ErrorKind::PeerUnavailable.because("the link was cut");
+                world.agents[agent].wires.remove(&link);
+                world.drive(agent, |core, now| core.link_down(now, link, &error, refused));
+            });
+        }
+    }
+
+    /// The agent has just frozen. Its links are lost if it stays so.
+    pub fn time_out_links(&mut self, agent: usize) {
+        let frozen = self.now;
+        self.after(SILENCE, Who::Nature, move |world| {
+            if matches!(world.agents[agent].process.life, Life::Frozen(since, _) if since == frozen)
+            {
+                world.wires_of(agent).into_iter().for_each(|wire| world.cut(wire, None));
+            }
+        });
+    }
+}

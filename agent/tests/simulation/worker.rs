@@ -1,0 +1,307 @@
+//! A worker's library: the real [`Engine`], driven as `client::{reactor, registry, copier}` drive it.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use kvferry::engine::{Engine, Job};
+use kvferry::limits::{HEARTBEAT, SILENCE};
+use kvferry::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
+use kvferry::wire::{PoolId, SegmentId};
+use kvferry::{Error, ErrorKind};
+
+use crate::cache::Cache;
+use crate::network::Socket;
+use crate::requests::Ledger;
+use crate::time::{Life, MS, Micros, Process, Who};
+use crate::transport::{ROOM, Slots};
+use crate::world::World;
+
+const RECONNECT: Micros = 100 * MS;
+
+/// The place that a worker's successor takes over.
+#[derive(Clone, Copy, Debug)]
+pub struct Seat {
+    pub node: usize,
+    pub model: usize,
+    pub rank: usize,
+}
+
+pub struct Worker {
+    pub process: Process,
+    pub seat: Seat,
+    pub engine: Engine,
+    pub cache: Cache,
+    pub pool: PoolId,
+    pub ledger: Ledger,
+    /// Whether its rings have as few segments as a GPU's.
+    gpu: bool,
+    direct: bool,
+    threads: u32,
+    copying: u32,
+    connection: Option<Connection>,
+    asleep_until: Micros,
+}
+
+struct Connection {
+    socket: usize,
+    heard: Instant,
+    beat: Instant,
+    segments: BTreeMap<SegmentId, Slots>,
+    registered: bool,
+    /// Whether it is only kept to see out the direct reads.
+    leaving: bool,
+    /// Whether the agent has given up on it, which the worker may not know yet.
+    dismissed: bool,
+}
+
+impl Worker {
+    pub fn unrest(&self) -> Option<&'static str> {
+        let attached = |c: &Connection| c.registered && !c.leaving && !c.dismissed;
+        if self.process.is_dead() || !self.connection.as_ref().is_some_and(attached) {
+            return Some("a worker has no agent");
+        }
+        (self.engine.holding() != Holding::default()).then_some("a worker holds blocks")
+    }
+
+    /// Whether it has transfers that need this connection.
+    pub fn depends_on(&self, socket: usize) -> bool {
+        let in_use = |c: &Connection| c.socket == socket && !c.leaving && !c.dismissed;
+        !self.process.is_dead()
+            && self.connection.as_ref().is_some_and(in_use)
+            && self.engine.holding() != Holding::default()
+            && self.copying == 0
+    }
+
+    pub fn dismissed_from(&mut self, socket: usize) {
+        if let Some(connection) = self.connection.as_mut().filter(|c| c.socket == socket) {
+            connection.dismissed = true;
+        }
+    }
+
+    fn leave(&mut self, now: Instant, error: Error) {
+        if !std::mem::replace(&mut self.connection.as_mut().unwrap().leaving, true) {
+            self.engine.end_all(now, error);
+        }
+    }
+}
+
+fn lost() -> Error {
+    ErrorKind::AgentUnavailable.because("the agent is gone")
+}
+
+impl World {
+    pub fn start_worker(&mut self, seat: Seat) {
+        let (worker, ranks) = (self.workers.len(), self.models[seat.model].len());
+        let new = Worker {
+            process: Process::new(&mut self.rng),
+            seat,
+            engine: Engine::new(self.rng.u64(..)),
+            cache: Cache::new(&mut self.rng, seat.rank, ranks),
+            pool: PoolId(self.rng.u64(..)),
+            ledger: Ledger::default(),
+            gpu: self.rng.bool(),
+            direct: !self.one_in(4),
+            threads: self.rng.u32(1..=3),
+            copying: 0,
+            connection: None,
+            asleep_until: 0,
+        };
+        self.trace(Who::Worker(worker), format_args!("starts with {:?}, {seat:?}", new.pool));
+        self.workers.push(new);
+        self.models[seat.model][seat.rank] = worker;
+        self.connect(worker);
+    }
+
+    pub fn kill_worker(&mut self, worker: usize) {
+        self.workers[worker].process.life = Life::Dead;
+        if let Some(connection) = self.workers[worker].connection.take() {
+            self.tell_agent(connection.socket, None);
+        }
+    }
+
+    /// Closes the pool, and registers its memory as a new one.
+    pub fn replace_pool(&mut self, index: usize) {
+        let (now, pool) = (self.clock(index), PoolId(self.rng.u64(..)));
+        let worker = &mut self.workers[index];
+        worker.engine.remove_pool(now, std::mem::replace(&mut worker.pool, pool));
+        worker.ledger.keys = 0;
+        self.publish(index);
+        self.register(index);
+    }
+
+    pub fn clock(&self, worker: usize) -> Instant {
+        self.workers[worker].process.clock(self.now)
+    }
+
+    fn connect(&mut self, worker: usize) {
+        let agent = self.nodes[self.workers[worker].seat.node];
+        if self.agents[agent].process.is_dead() {
+            return self.after(RECONNECT, Who::Worker(worker), move |world| world.connect(worker));
+        }
+        let (socket, now) = (self.open_socket(worker, agent), self.clock(worker));
+        let (segments, registered, leaving, dismissed) = Default::default();
+        self.workers[worker].connection = Some(Connection {
+            socket,
+            heard: now,
+            beat: now,
+            segments,
+            registered,
+            leaving,
+            dismissed,
+        });
+        self.react(worker);
+    }
+
+    fn disconnect(&mut self, index: usize) {
+        self.trace(Who::Worker(index), format_args!("disconnects"));
+        let now = self.clock(index);
+        let worker = &mut self.workers[index];
+        worker.leave(now, lost());
+        let socket = worker.connection.take().unwrap().socket;
+        worker.engine.disconnected(now);
+        worker.ledger.forget_legs();
+        self.tell_agent(socket, None);
+        self.publish(index);
+        self.after(RECONNECT, Who::Worker(index), move |world| world.connect(index));
+    }
+
+    fn register(&mut self, index: usize) {
+        let worker = &mut self.workers[index];
+        let Some(connection) = worker.connection.as_mut().filter(|_| worker.engine.agent().is_ok())
+        else {
+            return;
+        };
+        connection.registered = false;
+        let share = ToAgent::Share { memory: Memory::Host, len: worker.cache.bytes() };
+        let gpu = worker.gpu.then(|| Gpu { uuid: [0; 16], pci_bus_id: String::new() });
+        let register = ToAgent::Register { pool: worker.pool, gpu, host_ring: None };
+        let socket = connection.socket;
+        for message in worker.direct.then_some(share).into_iter().chain([register]) {
+            self.tell_agent(socket, Some(message));
+        }
+    }
+
+    pub fn worker_reads(&mut self, socket: usize, message: Option<ToWorker>, file: Option<Slots>) {
+        let Socket { worker: index, .. } = self.sockets[socket];
+        if !matches!(message, Some(ToWorker::Heartbeat)) {
+            self.trace(Who::Worker(index), format_args!("from socket {socket}: {message:?}"));
+        }
+        let now = self.clock(index);
+        let worker = &mut self.workers[index];
+        let Some(connection) = worker.connection.as_mut().filter(|c| c.socket == socket) else {
+            return;
+        };
+        connection.heard = now;
+        match message {
+            None => return self.disconnect(index),
+            Some(ToWorker::Welcome(welcome)) => {
+                worker.engine.connected(welcome);
+                self.register(index);
+            }
+            Some(ToWorker::Goodbye(error)) => worker.leave(now, error),
+            Some(ToWorker::Segment { id, .. }) => {
+                drop(connection.segments.insert(id, file.unwrap()))
+            }
+            Some(ToWorker::Unmap { id }) => drop(connection.segments.remove(&id)),
+            Some(ToWorker::Registered { pool, .. }) if pool != worker.pool => {}
+            Some(ToWorker::Registered { outcome: Err(error), .. }) => worker.leave(now, error),
+            Some(ToWorker::Registered { pool, outcome: Ok((_, direct)) }) => {
+                worker.engine.add_pool(pool, worker.cache.layout.clone(), direct);
+                connection.registered = true;
+            }
+            Some(message) => {
+                worker.ledger.hear(now, &message);
+                worker.engine.handle(now, message);
+            }
+        }
+        self.react(index);
+    }
+
+    /// One turn of the reactor's loop.
+    pub fn react(&mut self, index: usize) {
+        self.publish(index);
+        let now = self.clock(index);
+        let worker = &mut self.workers[index];
+        let Some(connection) = &mut worker.connection else { return };
+        let (socket, beats) = (connection.socket, now >= connection.beat);
+        if beats {
+            connection.beat = now + HEARTBEAT;
+        }
+        let beat = connection.beat;
+        if now > connection.heard + SILENCE {
+            worker.leave(now, lost());
+        }
+        worker.engine.handle_timeout(now);
+        if beats {
+            self.tell_agent(socket, Some(ToAgent::Heartbeat));
+        }
+        self.start_copies(index);
+        self.publish(index);
+
+        let worker = &mut self.workers[index];
+        let (due, reading) = (worker.engine.poll_timeout(), worker.engine.awaits_reads());
+        if worker.copying == 0 && !reading {
+            worker.ledger.assert_punctual(now, due);
+        }
+        if worker.connection.as_ref().is_some_and(|c| c.leaving) && !reading {
+            return self.disconnect(index);
+        }
+        let wake = worker.process.when(due.map_or(beat, |due| due.min(beat)));
+        if worker.asleep_until <= self.now || wake < worker.asleep_until {
+            worker.asleep_until = wake;
+            self.at(wake, Who::Worker(index), move |world| {
+                if world.workers[index].asleep_until == wake {
+                    world.react(index);
+                }
+            });
+        }
+    }
+
+    fn start_copies(&mut self, index: usize) {
+        let now = self.clock(index);
+        while self.workers[index].copying < self.workers[index].threads {
+            let worker = &mut self.workers[index];
+            let Some(job) = worker.engine.poll_job(now) else { return };
+            let connection = worker.connection.as_ref().unwrap();
+            let slots = connection.segments.get(&job.slot.segment).expect("a job's ring is mapped");
+            let (slots, socket, node) = (slots.clone(), connection.socket, worker.seat.node);
+            worker.copying += 1;
+            let delay = self.latency(node);
+            self.after(delay, Who::Worker(index), move |world| {
+                world.copy(index, socket, job, &slots)
+            });
+        }
+    }
+
+    fn copy(&mut self, index: usize, socket: usize, job: Job, slots: &Slots) {
+        assert!(job.len <= ROOM);
+        let slot = slots.borrow_mut()[job.slot.index as usize].as_mut_ptr() as usize;
+        // SAFETY: the pool is in host memory, and the slot, which nothing borrows, holds the job.
+        let checksum = unsafe { job.copy_on_host(slot) };
+        let now = self.clock(index);
+        self.trace(Who::Worker(index), format_args!("has copied {:?}", job.slot));
+        if self.workers[index].connection.as_ref().is_none_or(|c| c.socket != socket) {
+            self.note("copy outlived its agent");
+        }
+        let worker = &mut self.workers[index];
+        worker.cache.audit();
+        worker.copying -= 1;
+        worker.engine.finish_job(now, job, Ok(checksum));
+        self.react(index);
+    }
+
+    fn publish(&mut self, index: usize) {
+        while let Some(message) = self.workers[index].engine.poll_message() {
+            let worker = &self.workers[index];
+            worker.ledger.assert_leased(self.clock(index), &message);
+            if let Some(socket) = worker.connection.as_ref().map(|connection| connection.socket) {
+                self.tell_agent(socket, Some(message));
+            }
+        }
+        while let Some(event) = self.workers[index].engine.poll_event() {
+            self.trace(Who::Worker(index), format_args!("{event:?}"));
+            self.announce(index, event);
+        }
+    }
+}

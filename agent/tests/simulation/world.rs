@@ -1,0 +1,218 @@
+//! One schedule: a cluster works under faults, heals, works again, and is left with nothing.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use fastrand::Rng;
+
+use crate::agent::Agent;
+use crate::faults::{Fault, Weather};
+use crate::network::{Socket, Wire};
+use crate::requests::Request;
+use crate::time::{Agenda, Life, MS, Micros, Process, SECOND, Who};
+use crate::worker::{Seat, Worker};
+
+/// How often each thing of note has happened.
+pub type Tally = BTreeMap<Cow<'static, str>, u64>;
+
+/// Longer than any lease, timeout or stall.
+const PATIENCE: Micros = 70 * SECOND;
+/// A schedule with this many steps is spinning.
+const STEPS: usize = 2_000_000;
+
+pub struct World {
+    pub rng: Rng,
+    pub now: Micros,
+    pub weather: Weather,
+    /// The usual delay of a message, a copy or a write.
+    pub pace: Micros,
+    /// Whether the transport is RDMA, which allows the direct path.
+    pub rdma: bool,
+    /// The present agent of each node.
+    pub nodes: Vec<usize>,
+    /// The present workers of each copy of the model, by rank.
+    pub models: Vec<Vec<usize>>,
+    pub agents: Vec<Agent>,
+    pub workers: Vec<Worker>,
+    pub sockets: Vec<Socket>,
+    pub wires: Vec<Wire>,
+    pub requests: Vec<Request>,
+    agenda: Agenda,
+    tally: Tally,
+    tracing: bool,
+}
+
+impl World {
+    pub fn run(seed: u64, tracing: bool) -> Tally {
+        let mut world = Self::new(seed, tracing);
+        world.await_calm();
+        world.work_under_faults();
+        world.await_calm();
+        for source in 0..world.models.len() {
+            world.request(source, (source + 1) % world.models.len(), false);
+        }
+        world.await_calm();
+
+        world.models.concat().into_iter().for_each(|worker| world.kill_worker(worker));
+        world.wait_for(Self::leftover);
+        world.tally.insert("steps".into(), world.agenda.len() as u64);
+        world.tally
+    }
+
+    fn new(seed: u64, tracing: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let nodes = rng.usize(2..=4);
+        let mut world = Self {
+            now: 0,
+            weather: Weather::draw(&mut rng, nodes),
+            pace: rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap(),
+            rdma: rng.bool(),
+            nodes: vec![0; nodes],
+            models: Vec::new(),
+            agents: Vec::new(),
+            workers: Vec::new(),
+            sockets: Vec::new(),
+            wires: Vec::new(),
+            requests: Vec::new(),
+            agenda: Agenda::default(),
+            tally: Tally::new(),
+            tracing,
+            rng,
+        };
+        (0..nodes).for_each(|node| world.start_agent(node));
+        for model in 0..world.rng.usize(2..=3) {
+            let ranks = world.pick([1, 1, 2, 2, 4]);
+            let (home, scattered) = (model % nodes, world.one_in(3));
+            world.models.push(vec![0; ranks]);
+            for rank in 0..ranks {
+                let node = if scattered { world.rng.usize(..nodes) } else { home };
+                world.start_worker(Seat { node, model, rank });
+            }
+        }
+        world
+    }
+
+    /// Requests come in bursts, and faults strike while they run.
+    fn work_under_faults(&mut self) {
+        self.weather.raging = true;
+        for _ in 0..self.rng.usize(1..=3) {
+            for _ in 0..self.rng.usize(1..=4) {
+                let (delay, models) = (self.rng.u64(..10 * self.pace), self.models.len());
+                let source = self.rng.usize(..models);
+                let sink = (source + self.pick([1, 1, 1, 1, 2])) % models;
+                self.after(delay, Who::Nature, move |world| world.request(source, sink, true));
+            }
+            for _ in 0..self.rng.usize(1..=3) {
+                let delay = self.rng.u64(..20 * self.pace);
+                self.after(delay, Who::Nature, Fault::strike);
+            }
+            let pause = 30 * self.pace + self.spread(3 * SECOND);
+            self.advance(pause);
+        }
+        self.weather.raging = false;
+    }
+
+    fn await_calm(&mut self) {
+        self.wait_for(Self::unrest);
+    }
+
+    fn wait_for(&mut self, obstacle: fn(&Self) -> Option<&'static str>) {
+        let limit = self.now + PATIENCE;
+        while let Some(what) = obstacle(self) {
+            if self.now > limit {
+                let status = self.nodes.iter().map(|&agent| self.agents[agent].core.status());
+                panic!("long after the last fault, {what}: {:?}", status.collect::<Vec<_>>());
+            }
+            self.advance(200 * MS);
+        }
+    }
+
+    /// Why the cluster is not yet whole and idle.
+    fn unrest(&self) -> Option<&'static str> {
+        if self.now < self.weather.calm_at {
+            return Some("a delayed step is due");
+        }
+        if !self.wires.iter().all(Wire::is_settled) {
+            return Some("a link is half open");
+        }
+        let workers = self.models.iter().flatten().map(|&worker| &self.workers[worker]);
+        let agents = self.nodes.iter().map(|&agent| &self.agents[agent]);
+        workers.filter_map(Worker::unrest).chain(agents.filter_map(Agent::unrest)).next()
+    }
+
+    fn leftover(&self) -> Option<&'static str> {
+        let mut agents = self.nodes.iter().map(|&agent| &self.agents[agent]);
+        agents.any(|agent| !agent.memory.is_empty()).then_some("memory outlives its worker")
+    }
+
+    fn advance(&mut self, by: Micros) {
+        let until = self.now + by;
+        while let Some((at, who, step)) = self.agenda.pop(until) {
+            self.now = at;
+            assert!(self.agenda.len() < STEPS, "the cluster is busy without end");
+            match self.process(who).map(|process| &mut process.life) {
+                None | Some(Life::Running) => step(self),
+                Some(Life::Frozen(_, missed)) => missed.push(step),
+                Some(Life::Dead) => {}
+            }
+        }
+        self.now = until;
+    }
+
+    pub fn process(&mut self, who: Who) -> Option<&mut Process> {
+        match who {
+            Who::Agent(agent) => Some(&mut self.agents[agent].process),
+            Who::Worker(worker) => Some(&mut self.workers[worker].process),
+            Who::Nature => None,
+        }
+    }
+
+    pub fn at(&mut self, at: Micros, who: Who, step: impl FnOnce(&mut Self) + 'static) {
+        self.agenda.push(at.max(self.now), who, Box::new(step));
+    }
+
+    pub fn after(&mut self, delay: Micros, who: Who, step: impl FnOnce(&mut Self) + 'static) {
+        self.at(self.now + delay, who, step);
+    }
+
+    /// As [`Self::after`], for a step before which the cluster does not count as calm.
+    pub fn pending(&mut self, delay: Micros, who: Who, step: impl FnOnce(&mut Self) + 'static) {
+        self.weather.unsettle(self.now + delay);
+        self.after(delay, who, step);
+    }
+
+    /// How long one thing takes on a node.
+    pub fn latency(&mut self, node: usize) -> Micros {
+        if self.suffers(node, Fault::Lag, 60) {
+            let lag = self.spread(4 * SECOND);
+            self.weather.unsettle(self.now + lag + SECOND);
+            return lag;
+        }
+        self.rng.u64(1..=self.pace)
+    }
+
+    /// A time up to `most`, as likely to be short as long.
+    pub fn spread(&mut self, most: Micros) -> Micros {
+        let most = most >> self.pick([0, 0, 2, 5, 8]);
+        self.rng.u64(1..=most.max(1))
+    }
+
+    pub fn one_in(&mut self, odds: u32) -> bool {
+        self.rng.u32(..odds) == 0
+    }
+
+    pub fn pick<T, const N: usize>(&mut self, choices: [T; N]) -> T {
+        self.rng.choice(choices).unwrap()
+    }
+
+    pub fn note(&mut self, what: impl Into<Cow<'static, str>>) {
+        *self.tally.entry(what.into()).or_default() += 1;
+    }
+
+    pub fn trace(&self, who: Who, what: fmt::Arguments) {
+        if self.tracing {
+            println!("{:>10} µs {who:?}: {what}", self.now);
+        }
+    }
+}
