@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use kvferry_integration::{Agent, AgentCommand, Identity, Network, Node, Process, Program, quote};
+use kvferry_integration::{
+    Agent, AgentCommand, Geometry, Identity, Network, Node, Process, Program, Sequence, Worker,
+    quote, wait_until,
+};
 use serde_json::Value;
 
 use crate::assert_mentions;
@@ -67,9 +70,7 @@ fn a_probe_crosses_the_network_and_leaves_nothing_behind(transport: &str) {
     assert_eq!(peer.status().bytes_sent, 4 * PATTERN_BYTES);
     let on_the_wire = local.node().run("cat /sys/class/net/eth0/statistics/rx_bytes");
     assert!(on_the_wire.parse::<u64>().unwrap() > 4 * PATTERN_BYTES);
-    kvferry_integration::wait_until("the pattern being freed", || {
-        peer.usage().private_bytes < before + PATTERN_BYTES
-    });
+    wait_until("the pattern being freed", || peer.usage().private_bytes < before + PATTERN_BYTES);
 }
 
 #[test]
@@ -124,6 +125,25 @@ fn an_absent_foreign_or_mismatched_peer_is_named_and_offers_nothing() {
     for agent in [&foreign, &mismatched] {
         assert_eq!((agent.status().workers, agent.status().offers), (0, 0));
     }
+}
+
+#[test]
+fn a_blocked_data_path_is_told_apart_from_an_absent_peer() {
+    let [local, peer] = cluster(["tcp"; 2]);
+    peer.node().run("ip rule add ipproto tcp unreachable");
+    let report = probe(&local, peer.address);
+    assert_no_transfer(&report, "no transfer");
+    assert_mentions(&report["findings"].to_string(), "their data path is down");
+}
+
+#[test]
+fn a_draining_peer_refuses_a_probe() {
+    let [local, peer] = cluster(["quic"; 2]);
+    let pool = Worker::start(&peer).register(&Geometry::default());
+    let _keeps_it_draining = pool.fill_and_offer(&Sequence::new(1, [0], 16));
+    peer.terminate();
+    peer.wait_status("the drain", |now| now.draining);
+    assert_no_transfer(&probe(&local, peer.address), "shutting down");
 }
 
 #[test]
