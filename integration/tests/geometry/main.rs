@@ -1,5 +1,6 @@
 //! Any geometry to any geometry: drawn requests against a naive reference, and what is refused.
 
+mod agents;
 mod bad_pools;
 mod bad_requests;
 mod case;
