@@ -1,25 +1,11 @@
 //! The fuzz targets as ordinary tests: inputs that once failed, and a quick seeded share of new ones.
 
+#[path = "../fuzz/src/replay.rs"]
+mod replay;
 #[path = "../fuzz/src/lib.rs"]
 mod targets;
 
-use std::path::Path;
-
-/// Runs a target on its folder in `fuzz/regressions`, if it has one, and on drawn inputs.
-fn replay(name: &str, target: fn(&[u8])) {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/regressions").join(name);
-    for file in folder.read_dir().into_iter().flatten() {
-        let path = file.unwrap().path();
-        println!("{}", path.display());
-        target(&std::fs::read(path).unwrap());
-    }
-    let mut rng = fastrand::Rng::with_seed(0);
-    for _ in 0..20_000 {
-        // Small bytes are counts and choices that fit, and so get furthest.
-        let most = [2, 7, 15, 255][rng.usize(..4)];
-        target(&(0..rng.usize(..80)).map(|_| rng.u8(..=most)).collect::<Vec<_>>());
-    }
-}
+use replay::replay;
 
 #[test]
 fn no_ticket_panics_a_worker() {

@@ -12,7 +12,7 @@ use kvferry::wire::leg::Payload;
 use kvferry::wire::local::{ToAgent, ToWorker};
 use kvferry::{Blocks, DType, ErrorKind, Group, OfferEnd, PoolOptions};
 
-use super::Input;
+use super::input::Input;
 use super::pair::{Memory, Pair, SINK, SOURCE};
 
 /// Three layers of one plane: full attention, a window and opaque state.
@@ -34,11 +34,7 @@ pub fn local(input: &[u8]) {
         assert_eq!(codec::decode(&codec::encode(&message)), Ok(message));
     }
 
-    converse(Input(input), |message, input| {
-        let mut bytes = codec::encode(message);
-        splice(&mut bytes, input);
-        *message = codec::decode(&bytes).unwrap_or(ToWorker::Heartbeat);
-    });
+    converse(Input(input), |message, input| input.rewrite(message));
 }
 
 /// The protocol between two workers: the agents are honest, and only what they carry changes.
@@ -52,19 +48,8 @@ pub fn leg(input: &[u8]) {
             | ToWorker::Notify { notice: payload, .. } => payload,
             _ => return,
         };
-        splice(bytes, input);
+        input.splice(bytes);
     });
-}
-
-/// Replaces some bytes with others, or one small number with a large one.
-fn splice(bytes: &mut Vec<u8>, input: &mut Input<'_>) {
-    let start = input.below(bytes.len() + 1);
-    let (removed, new) = match input.below(3) {
-        0 => (1, codec::encode(&input.number())),
-        1 => (input.below(4), input.bytes(3).to_vec()),
-        _ => (input.number(), input.bytes(255).to_vec()),
-    };
-    bytes.splice(start..bytes.len().min(start.saturating_add(removed)), new);
 }
 
 pub(super) fn layout(memory: &Memory) -> Layout {
@@ -127,7 +112,9 @@ fn converse(mut input: Input<'_>, tamper: impl Fn(&mut ToWorker, &mut Input<'_>)
                 offer.inspect(|&id| pair.engines[SOURCE].end_offer(id, OfferEnd::Revoked));
             }
             (step, _) => {
-                let id = *offer.get_or_insert_with(|| pair.offer(blocks(), TOKENS, false).unwrap());
+                // The offer is refused if a rewritten message has said that the agent drains.
+                offer = offer.or_else(|| pair.offer(blocks(), TOKENS, false).ok());
+                let Some(id) = offer else { continue };
                 let mut some = || (step == 14).then(|| input.below(9));
                 pair.advance(id, some(), some());
             }

@@ -3,7 +3,7 @@
 use kvferry::engine::{Layout, NewPull};
 use kvferry::{Blocks, DType, ErrorKind, Group, PoolOptions, Result};
 
-use super::Input;
+use super::input::Input;
 use super::pair::{Memory, Pair};
 
 const BYTES: usize = 1024;

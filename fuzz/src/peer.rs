@@ -1,0 +1,242 @@
+//! Two agents' protocol logic, each with one worker, whose messages the input drops, repeats, reorders
+//! and rewrites.
+//!
+//! Whatever is said, neither agent may panic, write outside a segment, or hold anything once its worker
+//! and its peer have gone.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use kvferry::wire::leg::Payload;
+use kvferry::wire::local::{
+    Chunk, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
+};
+use kvferry::wire::{LegId, PoolId, RequestId, SegmentId, codec};
+use kvferry::{Error, ErrorKind, Transport};
+
+use crate::input::Input;
+use crate::policy::DialPolicy;
+use crate::protocol::peer::{Greeting, Remote, ToSink, ToSource};
+use crate::protocol::{Action, Core, LinkId, Order, ReadId, Segment, WorkerId};
+
+const POOL: PoolId = PoolId(1);
+const WORKER: WorkerId = WorkerId(1);
+const SLOTS: u32 = 4;
+const SLOT_LEN: usize = kvferry::limits::SMALLEST_SLOT_BYTES;
+
+/// Something on its way to an agent.
+#[derive(Clone)]
+enum Event {
+    Worker(ToAgent),
+    ToSource(LinkId, ToSource),
+    ToSink(LinkId, ToSink),
+    // These come from the agent's own transport, which may be late but never lies.
+    Allocated(Order),
+    Written(LinkId, Slot),
+    Drained(ReadId),
+}
+
+struct World {
+    now: Instant,
+    cores: [Core; 2],
+    queue: VecDeque<(usize, Event)>,
+    /// The other agent's name for each link of each agent.
+    links: BTreeMap<(usize, LinkId), LinkId>,
+    segments: BTreeSet<(usize, SegmentId)>,
+}
+
+/// The protocol between two agents, and the agent's side of that with its workers.
+pub fn peer(input: &[u8]) {
+    let _ = (codec::decode::<Greeting>(input), codec::decode::<ToSource>(input));
+    let _ = codec::decode::<ToSink>(input);
+
+    let (mut input, mut world) = (Input(input), World::new());
+    while !input.0.is_empty() {
+        world.step(&mut input);
+    }
+    world.leave();
+    for status in world.cores.iter().map(Core::status) {
+        assert_eq!(
+            [status.workers, status.legs, status.slots_in_use, status.lent_segments],
+            [0; 4]
+        );
+    }
+    assert_eq!(world.segments, BTreeSet::new(), "segments were never freed");
+}
+
+fn address(side: usize) -> SocketAddr {
+    ([192, 0, 2, 1 + side as u8], 7470).into()
+}
+
+fn lost() -> Error {
+    ErrorKind::PeerUnavailable.because("the link is down")
+}
+
+impl World {
+    fn new() -> Self {
+        let (now, transport, path) = (Instant::now(), Transport::Rdma, PathPolicy::Auto);
+        let welcome = |side| Welcome { address: address(side), transport, path };
+        let cores = [0, 1].map(|side| Core::new(now, welcome(side), DialPolicy::default()));
+        let (queue, links, segments) = Default::default();
+        let mut world = Self { now, cores, queue, links, segments };
+        for side in [0, 1] {
+            assert_eq!(world.cores[side].worker_connected(now, None), Ok(WORKER));
+            let share = ToAgent::Share { memory: Memory::Host, len: 4096 };
+            let register = ToAgent::Register { pool: POOL, gpu: None, host_ring: None };
+            world.queue.extend([share, register].map(|message| (side, Event::Worker(message))));
+        }
+        while world.deliver() {}
+        world
+    }
+
+    fn step(&mut self, input: &mut Input<'_>) {
+        let choice = usize::from(input.byte());
+        let (side, leg, payload) = (choice / 16 % 2, LegId(choice as u64 / 32), Payload(vec![1]));
+        let mut say = |message| self.queue.push_back((side, Event::Worker(message)));
+        match choice % 16 {
+            0 | 1 => {
+                let (id, direct, eager) = (RequestId(0), leg.0 % 2 == 1, leg.0 % 4 == 0);
+                let open = Open { source: POOL, id, priority: 0, eager, direct, request: payload };
+                say(ToAgent::Open { leg, pool: POOL, agent: address(1 - input.below(2)), open });
+            }
+            2..=5 => (0..=input.below(8)).for_each(|_| _ = self.deliver()),
+            6..=8 => match self.queue.front_mut() {
+                Some((_, Event::Worker(message))) => input.rewrite(message),
+                Some((_, Event::ToSource(_, message))) => input.rewrite(message),
+                Some((_, Event::ToSink(_, message))) => input.rewrite(message),
+                _ => {}
+            },
+            9 if input.flag() => say(ToAgent::Close { leg }),
+            9 => say(ToAgent::Notify { agent: address(1), pool: POOL, notice: payload }),
+            10 => self.queue.rotate_left(self.queue.len().min(1)),
+            11 | 12 if self.queue.front().is_some_and(|(_, event)| event.is_message()) => {
+                let message = self.queue.pop_front().unwrap();
+                self.queue.extend(std::iter::repeat_n(message, 2 * input.below(2)));
+            }
+            13 => self.wait(Duration::from_millis(250 * input.below(128) as u64)),
+            14 => self.cut(side),
+            _ => {}
+        }
+    }
+
+    fn wait(&mut self, time: Duration) {
+        self.now += time;
+        for side in [0, 1] {
+            self.cores[side].handle_worker(self.now, WORKER, ToAgent::Heartbeat);
+            self.cores[side].handle_timeout(self.now);
+            self.act(side);
+        }
+    }
+
+    /// One agent loses its links. The other does not know yet.
+    fn cut(&mut self, side: usize) {
+        let links = self.links.extract_if((side, LinkId(0))..(side + 1, LinkId(0)), |_, _| true);
+        for ((_, link), _) in links.collect::<Vec<_>>() {
+            self.cores[side].link_down(self.now, link, &lost(), false);
+        }
+        self.act(side);
+    }
+
+    fn leave(&mut self) {
+        self.queue.retain(|(_, event)| !event.is_message());
+        self.cores.iter_mut().for_each(|core| core.worker_gone(self.now, WORKER));
+        // Notices are dialled for again, until they are given up.
+        for _ in 0..3 {
+            self.wait(Duration::from_secs(600));
+            while self.deliver() {}
+            self.cut(0);
+            self.cut(1);
+        }
+    }
+
+    fn deliver(&mut self) -> bool {
+        let Some((side, event)) = self.queue.pop_front() else { return false };
+        let (core, now) = (&mut self.cores[side], self.now);
+        match event {
+            Event::Worker(message) => core.handle_worker(now, WORKER, message),
+            Event::ToSource(link, message) => core.handle_sink(now, link, message),
+            Event::ToSink(link, message) => core.handle_source(now, link, message),
+            Event::Written(link, slot) => {
+                if link == LinkId::LOCAL || self.links.contains_key(&(side, link)) {
+                    core.written(now, link, slot, Ok(()));
+                }
+            }
+            Event::Drained(read) => core.drained(now, read, Ok(8)),
+            Event::Allocated(order) => {
+                let segments = order.segments.iter().map(|&(id, _)| {
+                    self.segments.insert((side, id));
+                    let remote = Remote { id, len: u64::from(SLOTS) * SLOT_LEN as u64, nixl: None };
+                    let (memory, backing) = (Memory::Host, String::new());
+                    Segment { remote, slots: SLOTS, slot_len: SLOT_LEN, memory, backing }
+                });
+                core.allocated(now, order.id, Ok(segments.collect()));
+            }
+        }
+        self.act(side);
+        true
+    }
+
+    fn act(&mut self, side: usize) {
+        let (now, other) = (self.now, 1 - side);
+        while let Some(action) = self.cores[side].poll_action() {
+            let mut later = |side, event| self.queue.push_back((side, event));
+            match action {
+                Action::ToWorker(_, message) => {
+                    answer(message).into_iter().for_each(|it| later(side, Event::Worker(it)));
+                }
+                Action::Dial(link, to) if to == address(other) => {
+                    let theirs = self.cores[other].link_accepted(address(side)).unwrap();
+                    self.links.extend([((side, link), theirs), ((other, theirs), link)]);
+                    self.cores[side].link_up(now, link);
+                }
+                Action::Dial(link, _) => self.cores[side].link_down(now, link, &lost(), false),
+                Action::ToSource(link, message) => {
+                    later(other, Event::ToSource(self.links[&(side, link)], message));
+                }
+                Action::ToSink(link, message) => {
+                    later(other, Event::ToSink(self.links[&(side, link)], message));
+                }
+                Action::Close(link, _) => _ = self.links.remove(&(side, link)),
+                Action::Allocate(order) => later(side, Event::Allocated(order)),
+                Action::Free { segment, .. } => assert!(self.segments.remove(&(side, segment))),
+                Action::Write(write) => {
+                    assert!(write.len <= SLOT_LEN && write.from.index < SLOTS);
+                    assert!((write.offset + write.len) as u64 <= write.to.len);
+                    later(side, Event::Written(write.link, write.from));
+                }
+                Action::Read(read) => later(side, Event::Drained(read.id)),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Event {
+    fn is_message(&self) -> bool {
+        matches!(self, Self::Worker(_) | Self::ToSource(..) | Self::ToSink(..))
+    }
+}
+
+/// What an honest worker says to a message. Its odd legs take the direct path.
+fn answer(message: ToWorker) -> Vec<ToAgent> {
+    let payload = Payload(vec![1]);
+    match message {
+        ToWorker::Open { leg, .. } => {
+            vec![ToAgent::Reply { leg, reply: payload }, ToAgent::Ready { leg, bytes: 600 }]
+        }
+        ToWorker::Ask { leg, .. } => vec![ToAgent::Reply { leg, reply: payload }],
+        ToWorker::Fill { slot, .. } => {
+            let chunk = Some(Chunk { len: 100, payload: 100, contents: payload });
+            vec![ToAgent::Filled { slot, chunk }]
+        }
+        ToWorker::Reply { leg, .. } if leg.0 % 2 == 1 => {
+            vec![ToAgent::Read { leg, runs: vec![Run { from: (0, 8), to: (0, 16), len: 8 }] }]
+        }
+        ToWorker::Reply { leg, .. } => vec![ToAgent::Start { leg }],
+        ToWorker::Drained { leg, .. } => vec![ToAgent::Ask { leg, question: payload }],
+        ToWorker::Arrived { slot, .. } => vec![ToAgent::Emptied { slot }],
+        ToWorker::Failed { leg, .. } => vec![ToAgent::Close { leg }],
+        _ => Vec::new(),
+    }
+}
