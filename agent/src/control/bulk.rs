@@ -18,9 +18,6 @@ use crate::protocol::{LinkId, Write};
 use crate::server::Hub;
 use crate::transport::Buffer;
 
-/// Bytes that are copied before other tasks get a turn.
-const PIECE_BYTES: usize = 256 << 10;
-
 /// A stream starts with its segment, slot and length, each a little-endian `u64`.
 type Header = [[u8; 8]; 3];
 
@@ -31,13 +28,8 @@ pub async fn send(hub: Hub, link: Rc<Link>, from: Arc<Buffer>, write: Write) {
         let header: Header =
             [write.to.id.0, write.index.into(), write.len as u64].map(u64::to_le_bytes);
         stream.write_all(header.as_flattened()).await.map_err(broken)?;
-        let (memory, start) = (host(&from)?, from.offset(write.from.index));
-        for offset in (0..write.len).step_by(PIECE_BYTES) {
-            let mut piece = vec![0; PIECE_BYTES.min(write.len - offset)];
-            memory.read_at(start + offset, &mut piece)?;
-            stream.write_chunk(piece.into()).await.map_err(broken)?;
-            tokio::task::yield_now().await;
-        }
+        let bytes = from.view(write.from.index, write.len).ok_or_else(not_on_host)?;
+        stream.write_chunk(bytes).await.map_err(broken)?;
         stream.finish().map_err(broken)?;
         let answer = answer.read_to_end(1).await.map_err(broken)?;
         if answer.is_empty() { Err(broken("the write was not confirmed")) } else { Ok(()) }
@@ -77,11 +69,12 @@ async fn receive(hub: &Hub, link: LinkId, streams: (SendStream, RecvStream)) -> 
     let mut chunks = [const { Bytes::new() }; 32];
     while let Some(count) = stream.read_chunks(&mut chunks).await.map_err(broken)? {
         let buffer = hub.granted(link, slot, len)?;
+        let memory = buffer.host().ok_or_else(not_on_host)?;
         for chunk in chunks[..count].iter_mut().map(std::mem::take) {
             if chunk.len() > len - received {
                 return Err(misfit());
             }
-            host(&buffer)?.write_at(buffer.offset(slot.index) + received, &chunk)?;
+            memory.write_at(buffer.offset(slot.index) + received, &chunk)?;
             received += chunk.len();
         }
     }
@@ -92,8 +85,6 @@ async fn receive(hub: &Hub, link: LinkId, streams: (SendStream, RecvStream)) -> 
     answer.finish().map_err(broken)
 }
 
-fn host(buffer: &Buffer) -> Result<&kvferry::HostStorage> {
-    buffer
-        .host()
-        .ok_or_else(|| ErrorKind::Transport.because("the quic transport needs a host ring"))
+fn not_on_host() -> kvferry::Error {
+    ErrorKind::Transport.because("the quic transport needs a host ring")
 }

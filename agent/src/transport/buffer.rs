@@ -4,6 +4,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use kvferry::{DeviceStorage, HostStorage, MemoryDescriptor, StorageError, register_with_nixl};
 
 /// Whoever holds this keeps the memory mapped and registered.
@@ -77,6 +78,13 @@ impl Buffer {
         index as usize * self.slot_len
     }
 
+    /// The first `len` bytes of a send slot in host memory, with no copy.
+    pub fn view(self: Arc<Self>, index: u32, len: usize) -> Option<Bytes> {
+        let offset = self.offset(index);
+        let inside = self.host().is_some_and(|host| offset + len <= host.len());
+        inside.then(|| Bytes::from_owner(View { buffer: self, offset, len }))
+    }
+
     /// Copies `len` bytes at `from` to `to` in another buffer, and returns once they are there.
     pub(super) fn copy_to(
         &self,
@@ -97,6 +105,23 @@ impl Buffer {
             }
         }
         Ok(())
+    }
+}
+
+struct View {
+    buffer: Arc<Buffer>,
+    offset: usize,
+    len: usize,
+}
+
+impl AsRef<[u8]> for View {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `view` has checked the range, which the buffer keeps mapped. The worker leaves a slot
+        // alone until its write has ended, and quinn only copies the bytes into packets, so a worker
+        // that breaks that rule spoils nothing but its own checksum.
+        unsafe {
+            std::slice::from_raw_parts((self.buffer.addr() + self.offset) as *const u8, self.len)
+        }
     }
 }
 
