@@ -66,9 +66,11 @@ pub enum ToWorker {
     Finish,
     /// Cancels that pull. Answers with the seconds that the call took.
     Cancel,
-    /// Plans an offered job as both sides would, and copies nothing. Answers with the seconds up to
-    /// the first slot, and those for all slots.
-    Plan(Job),
+    /// Plans an offered job as both sides would, with no agent. Answers with [`Alone`].
+    Alone {
+        job: Job,
+        copies: bool,
+    },
     /// Serves bare QUIC, and answers with the address.
     Echo {
         identity: PathBuf,
@@ -143,6 +145,16 @@ pub enum Pace {
     Together,
     /// After the one before has ended, and at least this many seconds after it began.
     InTurn(f64),
+}
+
+/// Seconds that the two libraries took for a job, with no agent between them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Alone {
+    /// From the `pull` and `offer` calls until both sides are done with the first slot.
+    pub first_slot: f64,
+    pub all_slots: f64,
+    pub gather: f64,
+    pub scatter: f64,
 }
 
 /// A pull that succeeded. Times are those of [`now`].

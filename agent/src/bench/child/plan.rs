@@ -1,4 +1,5 @@
-//! The planning of one transfer, alone: two engines in one thread, with no agent and no copies.
+//! One transfer with no agent: two engines in one thread, to time its planning or its copies alone.
+#![allow(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,16 +9,17 @@ use kvferry::engine::{Engine, Event, Layout, Mark, NewOffer, NewPull};
 use kvferry::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
 use kvferry::wire::ticket::Ticket;
 use kvferry::wire::{PoolId, SegmentId};
-use kvferry::{Transport, limits};
+use kvferry::{HostStorage, MemoryDescriptor, Transport, limits};
 
 use crate::bench::memory::Memory;
+use crate::bench::protocol::Alone;
 use crate::bench::shape::Job;
 
 const WAIT: Duration = Duration::from_secs(60);
 
-/// The seconds from the `pull` and `offer` calls until the first slot's tiles are known on both
-/// sides, and until those of all slots are.
-pub fn time(job: &Job, memory: &Memory) -> Result<(f64, f64)> {
+/// With `copies`, both pools lie in `memory`, whose contents are spoilt.
+pub fn time(job: &Job, memory: &Memory, copies: bool) -> Result<Alone> {
+    ensure!(!copies || matches!(memory, Memory::Host(_)), "the copies are timed on the host only");
     let layout = |shape| {
         let (layers, options) = memory.describe(shape)?;
         anyhow::Ok(Arc::new(Layout::new(layers, &options)?))
@@ -33,6 +35,8 @@ pub fn time(job: &Job, memory: &Memory) -> Result<(f64, f64)> {
         Memory::Host(_) => limits::HOST_SLOT_BYTES,
         Memory::Device(_) => limits::DEVICE_SLOT_BYTES,
     };
+
+    let ring = copies.then(|| HostStorage::new(capacity)).transpose()?;
 
     let now = Instant::now();
     let tickets = Ticket::parse_all([&job.ticket])?;
@@ -65,15 +69,20 @@ pub fn time(job: &Job, memory: &Memory) -> Result<(f64, f64)> {
     let plan_slot = |engine: &mut Engine, message| {
         engine.handle(now, message);
         let job = engine.poll_job(now).context("a slot was refused")?;
-        engine.finish_job(now, job, Ok(0));
-        anyhow::Ok(())
+        let began = Instant::now();
+        // SAFETY: the pools are in host memory, and the ring is as large as any slot is filled.
+        let checksum = ring.as_ref().map_or(0, |ring| unsafe { job.copy_on_host(ring.addr()) });
+        let seconds = began.elapsed().as_secs_f64();
+        engine.finish_job(now, job, Ok(checksum));
+        anyhow::Ok(seconds)
     };
+    let (mut gather, mut scatter) = (0.0, 0.0);
     loop {
         while let Some(message) = source.poll_message() {
             match message {
                 ToAgent::Reply { reply, .. } => sink.handle(now, ToWorker::Reply { leg, reply }),
                 ToAgent::Filled { chunk: Some(chunk), .. } => {
-                    plan_slot(&mut sink, ToWorker::Arrived { leg, slot, chunk })?;
+                    scatter += plan_slot(&mut sink, ToWorker::Arrived { leg, slot, chunk })?;
                     first.get_or_insert_with(|| now.elapsed());
                 }
                 ToAgent::Refuse { error, .. } => bail!(error),
@@ -85,9 +94,11 @@ pub fn time(job: &Job, memory: &Memory) -> Result<(f64, f64)> {
             if let Event::PullEnded(_, stats) = event {
                 let all = now.elapsed();
                 ensure!(stats?.bytes == job.bytes() as u64, "the plan does not cover the job");
-                return Ok((first.unwrap_or(all).as_secs_f64(), all.as_secs_f64()));
+                let (first_slot, all_slots) =
+                    (first.unwrap_or(all).as_secs_f64(), all.as_secs_f64());
+                return Ok(Alone { first_slot, all_slots, gather, scatter });
             }
         }
-        plan_slot(&mut source, ToWorker::Fill { leg, slot, capacity })?;
+        gather += plan_slot(&mut source, ToWorker::Fill { leg, slot, capacity })?;
     }
 }

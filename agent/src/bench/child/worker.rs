@@ -56,7 +56,7 @@ impl Worker {
             ToWorker::IsRunning => {
                 answer(self.started.as_ref().is_some_and(|pull| pull.ended().is_none()))
             }
-            ToWorker::Plan(job) => answer(plan::time(&job, &self.memory()?)?),
+            ToWorker::Alone { job, copies } => answer(plan::time(&job, &self.memory()?, copies)?),
             ToWorker::Finish => {
                 let outcome = self.started.take().context("no pull is open")?.wait_blocking(None);
                 answer((now(), outcome.err().map(|error| error.kind().name())))

@@ -5,6 +5,7 @@ mod interference;
 mod load;
 mod overheads;
 mod shapes;
+mod stages;
 
 use anyhow::Result;
 
@@ -26,6 +27,8 @@ pub enum Scenario {
     Streaming,
     /// The cost of planning 100,000 pages, also in a pool ten times larger
     Planning,
+    /// The ceiling of each stage on its own: gather, checksum, control and scatter
+    Stages,
     /// An idle agent's CPU and memory, also after ten times the pool and the request
     Idle,
     /// A one-page pull, against the round trip of a bare QUIC connection
@@ -52,6 +55,7 @@ impl Scenario {
             Self::Layouts => ("layouts", Some(shapes::layouts)),
             Self::Streaming => ("streaming", Some(shapes::streaming)),
             Self::Planning => ("planning", Some(overheads::planning)),
+            Self::Stages => ("stages", Some(stages::stages)),
             Self::Idle => ("idle", Some(overheads::idle)),
             Self::Latency => ("latency", Some(overheads::latency)),
             Self::FanIn => ("fan-in", Some(load::fan_in)),

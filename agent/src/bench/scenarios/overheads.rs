@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{MIB, both, microseconds, one_page, paged};
 use crate::bench::lab::{Lab, Pair};
-use crate::bench::protocol::{Pace, Pulled, ToWorker, now};
+use crate::bench::protocol::{Alone, Pace, Pulled, ToWorker, now};
 use crate::bench::report::{Figure, median, quantile};
 
 /// Pulls, and round trips, in one round.
@@ -29,8 +29,9 @@ pub fn planning(lab: &Lab) -> Result<Vec<Figure>> {
             let mut jobs = workload.jobs(pair.source.worker.seed, 1);
             let offer = pair.source.offer(&mut jobs, true)?[0];
             let Pulled { began, called, .. } = pair.sink.fetch(&jobs, Pace::Together)?[0];
-            let (first, all) = pair.sink.worker.process.call(ToWorker::Plan(jobs.remove(0)))?;
-            round.push([offer, called - began, first, all]);
+            let plan = ToWorker::Alone { job: jobs.remove(0), copies: false };
+            let plan: Alone = pair.sink.worker.process.call(plan)?;
+            round.push([offer, called - began, plan.first_slot, plan.all_slots]);
         }
         Ok(round)
     })?;
