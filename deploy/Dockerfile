@@ -14,14 +14,14 @@ RUN cargo install --locked --path /src/agent --root /usr/local
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ibverbs-providers libhwloc15 \
+    && apt-get install -y --no-install-recommends ibverbs-providers libhwloc15 libssl3 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/nixl /opt/nixl
 COPY --from=build /usr/local/bin/kvferry /usr/local/bin/kvferry
 ENV KVFERRY_NIXL_DIR=/opt/nixl \
     KVFERRY_IDENTITY=/etc/kvferry/identity \
     KVFERRY_SOCKET=/run/kvferry/agent.sock \
-    NVIDIA_DRIVER_CAPABILITIES=compute
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 7470/udp
 ENTRYPOINT ["kvferry"]
 CMD ["agent"]
