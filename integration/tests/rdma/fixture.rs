@@ -1,0 +1,161 @@
+//! Two nodes with RDMA devices, each with an agent and a worker.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::{ChildStdin, ChildStdout};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use kvferry_integration::{
+    Agent, AgentCommand, Geometry, Identity, Memory, Node, Pool, Process, Pulled, Sequence, Worker,
+};
+use parking_lot::Mutex;
+
+/// Prefill's node, then decode's.
+pub fn nodes() -> [Node; 2] {
+    let variable = |name| std::env::var(name).expect("scripts/test-rdma runs these tests");
+    let (config, nodes) = (variable("KVFERRY_RDMA_SSH_CONFIG"), variable("KVFERRY_RDMA_NODES"));
+    let (prefill, decode) = nodes.split_once(' ').expect("two nodes");
+    [prefill, decode].map(|node| {
+        let (host, programs) = node.split_once(',').expect("[USER@]IP,FOLDER");
+        let ip = host.rsplit('@').next().and_then(|ip| ip.parse().ok()).expect("an IP address");
+        Node::new(["ssh", "-F", &config, host], ip, Some(Path::new(programs)), ())
+    })
+}
+
+/// Packets that the node's RDMA devices have received. Soft-RoCE has its own name for the counter.
+pub fn verbs_packets_received(node: &Node) -> u64 {
+    let counters = node.run(
+        "for port in /sys/class/infiniband/*/ports/*; do \
+         cat $port/counters/port_rcv_packets 2>/dev/null || cat $port/hw_counters/rcvd_pkts; done",
+    );
+    counters.lines().map(|line| line.parse::<u64>().unwrap()).sum()
+}
+
+/// An 8 MiB pool that opts in to the direct path. Its pages are 64 KiB, which `auto` reads directly.
+pub fn direct_pool() -> Geometry {
+    Geometry {
+        blocks: 16,
+        block_tokens: 64,
+        memory: Memory::Shareable,
+        direct: true,
+        ..Geometry::default()
+    }
+}
+
+pub struct Pair {
+    pub source: Pool,
+    pub sink: Pool,
+    pub prefill: Agent,
+    pub decode: Agent,
+    signals: Signals,
+}
+
+impl Pair {
+    /// Two agents with `--transport rdma` and this `--path`. They get no variable and no other setting.
+    pub fn new(path: &str, geometry: &Geometry) -> Self {
+        let identity = Identity::create();
+        let start = |node: &Node| {
+            let mut command = AgentCommand::new(node, &identity, "rdma");
+            command.wrapper = "env -i".into();
+            let agent = command.args(&format!("--path {path}")).start();
+            let pool = Worker::start(&agent).register(geometry);
+            (agent, pool)
+        };
+        let nodes = nodes();
+        let [(prefill, source), (decode, sink)] = std::thread::scope(|scope| {
+            let started = nodes.each_ref().map(|node| scope.spawn(|| start(node)));
+            started.map(|side| side.join().expect("the node starts"))
+        });
+        Self { source, sink, prefill, decode, signals: Signals::open(&nodes[0]) }
+    }
+
+    /// Signals a process on prefill's node, within milliseconds.
+    pub fn signal_prefill(&self, signal: &str, process: &Process) {
+        self.signals.send(signal, process.pid());
+    }
+
+    /// Moves a new sequence, and checks every byte, the path and the transport.
+    #[track_caller]
+    pub fn assert_serves(&self, path: &str) -> Pulled {
+        assert_moves(&self.source, &self.sink, path)
+    }
+
+    /// Moves a sequence of 6 heads from 2 ranks to 3, so that the middle rank takes from both.
+    #[track_caller]
+    pub fn assert_reshards(&self, from: &Geometry, to: &Geometry, path: &str) {
+        let ranks = |worker: &Worker, geometry: &Geometry, tp_size| -> Vec<_> {
+            let rank = |tp_rank| Geometry { kv_heads: 6, tp_rank, tp_size, ..geometry.clone() };
+            (0..tp_size).map(|tp_rank| worker.register(&rank(tp_rank))).collect()
+        };
+        let (sources, sinks) =
+            (ranks(&self.source.worker, from, 2), ranks(&self.sink.worker, to, 3));
+        let (sent, received) = sequences(&sources[0], &sinks[0]);
+        // A prefix hit that ends inside a block on both sides.
+        let received = received.part(101..received.tokens.end);
+        let offers: Vec<_> = sources.iter().map(|source| source.fill_and_offer(&sent)).collect();
+        for (sink, sources) in sinks.iter().zip([1, 2, 1]) {
+            let tickets = offers.iter().map(|offer| &offer.ticket);
+            let pulled = sink.pull(tickets, &received).wait().unwrap();
+            assert_eq!((&*pulled.path, pulled.sources), (path, sources));
+            sink.assert_holds_only(&received);
+        }
+        offers.iter().for_each(|offer| assert_eq!(offer.wait(), "released"));
+        self.wait_idle();
+    }
+
+    #[track_caller]
+    pub fn wait_idle(&self) {
+        self.prefill.wait_idle();
+        self.decode.wait_idle();
+    }
+}
+
+/// A shell that stays open. A new session on an emulated guest can take a second, and a peer is given
+/// up after three.
+struct Signals {
+    pipes: Mutex<(ChildStdin, ChildStdout)>,
+    _shell: Process,
+}
+
+impl Signals {
+    fn open(node: &Node) -> Self {
+        let shell = Process::start(node, "a shell", "sh -e");
+        Self { pipes: Mutex::new(shell.take_pipes()), _shell: shell }
+    }
+
+    fn send(&self, signal: &str, pid: u32) {
+        let (input, output) = &mut *self.pipes.lock();
+        input
+            .write_all(format!("kill -{signal} {pid}; echo\n").as_bytes())
+            .expect("the shell runs");
+        output.read_exact(&mut [0]).expect("the process is there");
+    }
+}
+
+/// A new sequence that all but fills both pools, in an order of blocks that lets no two pages merge.
+pub fn sequences(source: &Pool, sink: &Pool) -> (Sequence, Sequence) {
+    static SEED: AtomicU64 = AtomicU64::new(1);
+    let (seed, tokens) = (SEED.fetch_add(1, Relaxed), 1000);
+    let blocks = |pool: &Pool| 0..usize::div_ceil(tokens, pool.geometry.block_tokens) as u32;
+    (Sequence::new(seed, blocks(source), tokens), Sequence::new(seed, blocks(sink).rev(), tokens))
+}
+
+#[track_caller]
+pub fn assert_moves(source: &Pool, sink: &Pool, path: &str) -> Pulled {
+    let (sent, received) = sequences(source, sink);
+    sink.write_canaries(&received.blocks);
+    let offer = source.fill_and_offer(&sent);
+    let pulled = sink.pull([&offer.ticket], &received).wait().unwrap();
+    assert_eq!((&*pulled.path, &*pulled.transport), (path, "rdma"));
+    sink.assert_holds_only(&received);
+    assert_eq!(offer.wait(), "released");
+    pulled
+}
+
+/// Repeats a scenario that has to win a race against the product's timeouts, until it does. It asserts
+/// what must hold either way, and returns an error if it lost.
+#[track_caller]
+pub fn until_in_time(mut scenario: impl FnMut() -> Result<(), String>) {
+    let lost: Vec<_> = (0..5).map_while(|_| scenario().err()).collect();
+    assert!(lost.len() < 5, "the scenario never came about: {lost:#?}");
+}
