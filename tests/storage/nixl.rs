@@ -170,12 +170,12 @@ fn the_usual_name_of_libibverbs_means_the_copy_in_the_wheel() {
 fn a_packaged_rdma_driver_binds_to_the_copy_in_the_wheel() {
     alone(LOOPBACK, || {
         let _agent = agent("verbs");
-        let arch = std::env::consts::ARCH;
-        let drivers = fs::read_dir(format!("/usr/lib/{arch}-linux-gnu/libibverbs")).unwrap();
-        let mut paths = drivers.map(|entry| entry.unwrap().path());
-        let rxe = paths.find(|path| path.to_string_lossy().contains("librxe")).unwrap();
-        // SAFETY: the driver's initialiser only adds it to libibverbs' list, and it stays open.
-        std::mem::forget(unsafe { Library::open(Some(&rxe), RTLD_NOW) }.unwrap());
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(maps.contains("/librxe-rdmav"), "the system's Soft-RoCE driver is not loaded");
+        assert!(
+            !maps.contains("/libmlx5.so"),
+            "the system's mlx5 driver competes with the wheel's"
+        );
         assert_only_the_bundled_verbs_is_loaded();
     });
 }

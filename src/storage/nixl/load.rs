@@ -65,6 +65,7 @@ fn load() -> Result<PathBuf, String> {
     if let Some(verbs) = bundled_verbs(&path) {
         verbs_alias::install(&verbs)
             .map_err(|why| format!("NIXL's {verbs:?} cannot be loaded: {why}"))?;
+        open_rdma_drivers();
     }
     if nixl_sys::is_stub() {
         return Err(format!("nixl-sys cannot see {path:?}: it was called before `load_nixl`"));
@@ -150,6 +151,19 @@ fn bundled_verbs(library: &Path) -> Option<PathBuf> {
     let folder = library.parent()?;
     let wheel = folder.file_name()?.to_str()?.strip_prefix('.')?.strip_suffix(".mesonpy.libs")?;
     entries(&folder.with_file_name(format!("{wheel}.libs")), "libibverbs-").pop()
+}
+
+/// The wheel's libibverbs looks for drivers only where Red Hat keeps them. Debian's and Ubuntu's
+/// register with it once they are open.
+fn open_rdma_drivers() {
+    let folder = format!("/usr/lib/{}-linux-gnu/libibverbs", env::consts::ARCH);
+    // UCX can drive an mlx5 card only if the wheel's own copy of that driver has opened it.
+    let bundled = entries(folder.as_ref(), "libmlx5-");
+    for driver in entries(folder.as_ref(), "lib").iter().filter(|path| !bundled.contains(path)) {
+        if let Err(why) = open(driver) {
+            tracing::debug!(why, "an RDMA driver does not fit NIXL's libibverbs");
+        }
+    }
 }
 
 fn entries(dir: &Path, prefix: &str) -> Vec<PathBuf> {
