@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kvferry::{Error, Result};
+use kvferry::{Error, Result, cuda};
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -257,7 +257,10 @@ impl What {
     fn ended(&self, outcome: Result<()>) -> Done {
         match self {
             Self::Write(_, write) => Done::Written(write.link, write.from, outcome),
-            Self::Read(_, read) => {
+            Self::Read(into, read) => {
+                // The worker launches kernels on the blocks as soon as it hears.
+                let flush = |device| Ok(cuda::flush_remote_writes(device)?);
+                let outcome = outcome.and_then(|()| into[0].device().map_or(Ok(()), flush));
                 Done::Drained(read.id, outcome.map(|()| read.runs.iter().map(|run| run.len).sum()))
             }
         }
