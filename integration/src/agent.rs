@@ -99,6 +99,8 @@ pub struct AgentCommand {
     pub wrapper: String,
     /// Shell words after the three flags above.
     pub args: String,
+    /// What it must have logged before its status is asked for, on a node where asking slows its start.
+    pub logs_when_ready: &'static str,
 }
 
 impl AgentCommand {
@@ -113,6 +115,7 @@ impl AgentCommand {
             listen: SocketAddr::new(node.ip(), 0),
             wrapper: String::new(),
             args: format!("--transport {transport}"),
+            logs_when_ready: "",
         }
     }
 
@@ -128,6 +131,9 @@ impl AgentCommand {
         let process = self.spawn();
         let address = wait_for("an agent starting", || {
             assert_eq!(process.exit_status(), None, "the agent did not start");
+            if !process.log().contains(self.logs_when_ready) {
+                return Err(format!("it has not logged {:?}", self.logs_when_ready));
+            }
             self.status().map(|status| status.address)
         });
         if self.listen.port() == 0 {
@@ -146,7 +152,7 @@ impl AgentCommand {
     }
 
     fn spawn(&self) -> Process {
-        let Self { node, socket, identity, listen, wrapper, args } = self;
+        let Self { node, socket, identity, listen, wrapper, args, .. } = self;
         let command = format!(
             "{wrapper} {} agent --socket {} --identity {} --listen '{listen}' {args}",
             node.program(Program::Kvferry),

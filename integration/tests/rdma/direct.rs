@@ -12,21 +12,15 @@ use crate::fixture::{Pair, assert_moves, direct_pool, sequences, until_in_time};
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn auto_reads_directly_only_long_runs_between_pools_that_opted_in() {
-    let pair = Pair::new("auto", &direct_pool());
-    pair.assert_serves("direct");
+    Pair::run("auto", &direct_pool(), |pair| {
+        pair.assert_serves("direct");
 
-    let short_runs = Geometry { layout: Layout::TokenMajor, ..direct_pool() };
-    assert_moves(&pair.source, &pair.sink.worker.register(&short_runs), "staged");
-    let private = Geometry { direct: false, ..direct_pool() };
-    assert_moves(&pair.source, &pair.sink.worker.register(&private), "staged");
-    assert_moves(&pair.source.worker.register(&private), &pair.sink, "staged");
-    pair.wait_idle();
-}
-
-#[test]
-#[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
-fn path_staged_keeps_pools_that_opted_in_off_the_direct_path() {
-    Pair::new("staged", &direct_pool()).assert_serves("staged");
+        let short_runs = Geometry { layout: Layout::TokenMajor, ..direct_pool() };
+        assert_moves(&pair.source, &pair.sink.worker.register(&short_runs), "staged");
+        let private = Geometry { direct: false, ..direct_pool() };
+        assert_moves(&pair.source, &pair.sink.worker.register(&private), "staged");
+        assert_moves(&pair.source.worker.register(&private), &pair.sink, "staged");
+    });
 }
 
 #[test]
@@ -34,7 +28,9 @@ fn path_staged_keeps_pools_that_opted_in_off_the_direct_path() {
 fn unequal_geometries_are_read_directly() {
     let from = Geometry { total_layers: 2, ..direct_pool() };
     let to = Geometry { blocks: 24, block_tokens: 48, layout: Layout::CrossLayer, ..from.clone() };
-    Pair::new("direct", &from).assert_reshards(&from, &to, "direct");
+    Pair::run("direct", &from, |pair| {
+        pair.assert_reshards(&from, &to, "direct");
+    });
 }
 
 #[test]
@@ -87,23 +83,24 @@ fn a_source_killed_during_the_reads_fails_the_pull_and_serves_again_once_restart
 
 /// Runs a scenario on a [`Held`] pull, and then checks that all is given back and the next pull works.
 fn with_a_held_pull(scenario: impl Fn(&mut Pair, &Held) -> Result<(), String>) {
-    let mut pair = Pair::new("direct", &direct_pool());
-    // Also connects the devices, which takes both agents.
-    pair.assert_serves("direct");
-    let stage = |layers| Geometry { stage: Some(layers), ..direct_pool() };
-    let first = pair.source.worker.register(&stage(0..3));
-    let second = pair.sink.worker.register(&stage(3..4));
-    until_in_time(|| {
-        let held = Held::start(&pair, &first, &second);
-        let outcome = scenario(&mut pair, &held);
-        pair.prefill.thaw();
-        held.offer.revoke();
-        held.second_offer.get().into_iter().for_each(Offer::revoke);
-        pair.wait_idle();
-        first.wait_registered();
-        pair.source.wait_registered();
+    Pair::run("direct", &direct_pool(), |pair| {
+        // Also connects the devices, which takes both agents.
         pair.assert_serves("direct");
-        outcome
+        let stage = |layers| Geometry { stage: Some(layers), ..direct_pool() };
+        let first = pair.source.worker.register(&stage(0..3));
+        let second = pair.sink.worker.register(&stage(3..4));
+        until_in_time(|| {
+            let held = Held::start(pair, &first, &second);
+            let outcome = scenario(pair, &held);
+            pair.prefill.thaw();
+            held.offer.revoke();
+            held.second_offer.get().into_iter().for_each(Offer::revoke);
+            pair.wait_idle();
+            first.wait_registered();
+            pair.source.wait_registered();
+            pair.assert_serves("direct");
+            outcome
+        });
     });
 }
 

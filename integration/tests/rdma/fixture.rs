@@ -1,8 +1,10 @@
 //! Two nodes with RDMA devices, each with an agent and a worker.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::process::{ChildStdin, ChildStdout};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use kvferry_integration::{
@@ -10,16 +12,30 @@ use kvferry_integration::{
 };
 use parking_lot::Mutex;
 
-/// Prefill's node, then decode's.
-pub fn nodes() -> [Node; 2] {
+/// Prefill's node, then decode's. Each one's folder is removed when this process ends.
+pub static NODES: LazyLock<[Node; 2]> = LazyLock::new(|| {
     let variable = |name| std::env::var(name).expect("scripts/test-rdma runs these tests");
     let (config, nodes) = (variable("KVFERRY_RDMA_SSH_CONFIG"), variable("KVFERRY_RDMA_NODES"));
     let (prefill, decode) = nodes.split_once(' ').expect("two nodes");
     [prefill, decode].map(|node| {
         let (host, programs) = node.split_once(',').expect("[USER@]IP,FOLDER");
         let ip = host.rsplit('@').next().and_then(|ip| ip.parse().ok()).expect("an IP address");
-        Node::new(["ssh", "-F", &config, host], ip, Some(Path::new(programs)), ())
+        let node = Node::new(["ssh", "-F", &config, host], ip, Some(Path::new(programs)), ());
+        let remove = format!(r#"sh -c 'cat; rm -r "${{0%/*}}"' {}"#, node.new_dir());
+        std::mem::forget(Process::start(&node, "a cleaner", &remove));
+        node
     })
+});
+
+/// An agent with no variables at all, which dies when its SSH session ends.
+pub fn agent(node: &Node, identity: &Identity, transport: &str) -> AgentCommand {
+    let wrapper =
+        r#"sh -c 'exec 3<&0; (cat <&3; kill -9 $$) >&- 2>&- & exec env -i "$@"' -"#.into();
+    AgentCommand {
+        wrapper,
+        logs_when_ready: "serving",
+        ..AgentCommand::new(node, identity, transport)
+    }
 }
 
 /// Packets that the node's RDMA devices have received. Soft-RoCE has its own name for the counter.
@@ -51,22 +67,22 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// Two agents with `--transport rdma` and this `--path`. They get no variable and no other setting.
-    pub fn new(path: &str, geometry: &Geometry) -> Self {
-        let identity = Identity::create();
-        let start = |node: &Node| {
-            let mut command = AgentCommand::new(node, &identity, "rdma");
-            command.wrapper = "env -i".into();
-            let agent = command.args(&format!("--path {path}")).start();
-            let pool = Worker::start(&agent).register(geometry);
-            (agent, pool)
-        };
-        let nodes = nodes();
-        let [(prefill, source), (decode, sink)] = std::thread::scope(|scope| {
-            let started = nodes.each_ref().map(|node| scope.spawn(|| start(node)));
-            started.map(|side| side.join().expect("the node starts"))
+    /// Runs a test on new workers, and agents with `--transport rdma` and this `--path`. An emulated guest
+    /// takes many seconds to start an agent, so a test that passes leaves its agents to the next.
+    pub fn run(path: &'static str, geometry: &Geometry, test: impl FnOnce(&mut Self)) {
+        static IDLE: Mutex<BTreeMap<&str, [Agent; 2]>> = Mutex::new(BTreeMap::new());
+
+        let idle = IDLE.lock().remove(path);
+        let agents = idle.unwrap_or_else(|| {
+            let (identity, args) = (Identity::create(), format!("--path {path}"));
+            on_both(&NODES, |node| agent(node, &identity, "rdma").args(&args).start())
         });
-        Self { source, sink, prefill, decode, signals: Signals::open(&nodes[0]) }
+        let [source, sink] = on_both(&agents, |agent| Worker::start(agent).register(geometry));
+        let [prefill, decode] = agents;
+        let mut pair = Self { source, sink, prefill, decode, signals: Signals::open(&NODES[0]) };
+        test(&mut pair);
+        pair.wait_idle();
+        IDLE.lock().insert(path, [pair.prefill, pair.decode]);
     }
 
     /// Signals a process on prefill's node, within milliseconds.
@@ -100,7 +116,6 @@ impl Pair {
             sink.assert_holds_only(&received);
         }
         offers.iter().for_each(|offer| assert_eq!(offer.wait(), "released"));
-        self.wait_idle();
     }
 
     #[track_caller]
@@ -108,6 +123,13 @@ impl Pair {
         self.prefill.wait_idle();
         self.decode.wait_idle();
     }
+}
+
+fn on_both<T: Sync, R: Send>(sides: &[T; 2], work: impl Fn(&T) -> R + Sync) -> [R; 2] {
+    std::thread::scope(|scope| {
+        let threads = sides.each_ref().map(|side| scope.spawn(|| work(side)));
+        threads.map(|thread| thread.join().expect("both sides succeed"))
+    })
 }
 
 /// A shell that stays open. A new session on an emulated guest can take a second, and a peer is given

@@ -14,90 +14,96 @@ use crate::fixture::{Pair, sequences, until_in_time, verbs_packets_received};
 fn unequal_geometries_are_staged() {
     let from = Geometry::default();
     let to = Geometry { blocks: 24, block_tokens: 48, layout: Layout::TokenMajor, ..from.clone() };
-    Pair::new("auto", &from).assert_reshards(&from, &to, "staged");
+    Pair::run("auto", &from, |pair| {
+        pair.assert_reshards(&from, &to, "staged");
+    });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_canary_survives_a_cancel_against_a_frozen_sender() {
-    let pair = Pair::new("auto", &Geometry::default());
-    let (offer, pull, received) = start_streaming(&pair);
-    pair.signal_prefill("STOP", &pair.prefill);
-    offer.advance(None, None);
-    pull.cancel();
-    pair.sink.write_canaries(&received.blocks);
-    pair.signal_prefill("CONT", &pair.prefill);
-    assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    Pair::run("auto", &Geometry::default(), |pair| {
+        let (offer, pull, received) = start_streaming(pair);
+        pair.signal_prefill("STOP", &pair.prefill);
+        offer.advance(None, None);
+        pull.cancel();
+        pair.sink.write_canaries(&received.blocks);
+        pair.signal_prefill("CONT", &pair.prefill);
+        assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::Cancelled);
 
-    pair.wait_idle();
-    pair.sink.assert_untouched();
-    pair.source.wait_registered();
-    pair.assert_serves("staged");
+        pair.wait_idle();
+        pair.sink.assert_untouched();
+        pair.source.wait_registered();
+        pair.assert_serves("staged");
+    });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_late_write_to_a_retired_segment_is_refused() {
-    let pair = Pair::new("auto", &Geometry::default());
-    let decode = pair.decode.node();
-    until_in_time(|| {
-        let segment = Segment::keep(&pair.decode);
-        let (offer, pull, received) = start_streaming(&pair);
-        // The worker fills its slots while the agent is frozen, so the agent wakes with writes to make.
-        pair.signal_prefill("STOP", &pair.source.worker);
-        sleep(Duration::from_millis(700));
-        pair.signal_prefill("STOP", &pair.prefill);
-        pair.signal_prefill("CONT", &pair.source.worker);
-        assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::PeerUnavailable);
-        pair.decode.wait_idle();
-        pair.sink.write_canaries(&received.blocks);
+    Pair::run("auto", &Geometry::default(), |pair| {
+        let decode = pair.decode.node();
+        until_in_time(|| {
+            let segment = Segment::keep(&pair.decode);
+            let (offer, pull, received) = start_streaming(pair);
+            // The worker fills its slots while the agent is frozen, so the agent wakes with writes to make.
+            pair.signal_prefill("STOP", &pair.source.worker);
+            sleep(Duration::from_millis(700));
+            pair.signal_prefill("STOP", &pair.prefill);
+            pair.signal_prefill("CONT", &pair.source.worker);
+            assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::PeerUnavailable);
+            pair.decode.wait_idle();
+            pair.sink.write_canaries(&received.blocks);
 
-        let (contents, packets) = (segment.checksum(), verbs_packets_received(decode));
-        pair.prefill.thaw();
-        offer.wait();
-        pair.wait_idle();
-        let late = verbs_packets_received(decode) - packets;
-        assert_eq!(segment.checksum(), contents, "a late write landed");
-        pair.sink.assert_untouched();
+            let (contents, packets) = (segment.checksum(), verbs_packets_received(decode));
+            pair.prefill.thaw();
+            offer.wait();
+            pair.wait_idle();
+            let late = verbs_packets_received(decode) - packets;
+            assert_eq!(segment.checksum(), contents, "a late write landed");
+            pair.sink.assert_untouched();
 
-        pair.source.wait_registered();
-        pair.assert_serves("staged");
-        println!("{late} late packets");
-        (late >= 16).then_some(()).ok_or("the sender gave up before it wrote".into())
+            pair.source.wait_registered();
+            pair.assert_serves("staged");
+            println!("{late} late packets");
+            (late >= 16).then_some(()).ok_or("the sender gave up before it wrote".into())
+        });
     });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_killed_sender_fails_the_pull_and_serves_again_once_restarted() {
-    let mut pair = Pair::new("auto", &Geometry::default());
-    let (offer, pull, _) = start_streaming(&pair);
-    pair.prefill.kill();
-    let error = pull.wait().unwrap_err();
-    assert_eq!(error.remedy(), Remedy::Retry, "{error}");
-    assert_eq!(offer.wait(), "agent_lost");
-    pair.decode.wait_idle();
+    Pair::run("auto", &Geometry::default(), |pair| {
+        let (offer, pull, _) = start_streaming(pair);
+        pair.prefill.kill();
+        let error = pull.wait().unwrap_err();
+        assert_eq!(error.remedy(), Remedy::Retry, "{error}");
+        assert_eq!(offer.wait(), "agent_lost");
+        pair.decode.wait_idle();
 
-    pair.prefill.restart();
-    pair.source.wait_registered();
-    pair.assert_serves("staged");
+        pair.prefill.restart();
+        pair.source.wait_registered();
+        pair.assert_serves("staged");
+    });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_sender_outlives_a_killed_receiver_and_serves_it_again_once_restarted() {
-    let mut pair = Pair::new("auto", &Geometry::default());
-    let (offer, pull, received) = start_streaming(&pair);
-    pair.decode.kill();
-    offer.advance(None, None);
-    assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::AgentUnavailable);
-    pair.prefill.wait_status("giving up", |status| (status.legs, status.slots_in_use) == (0, 0));
+    Pair::run("auto", &Geometry::default(), |pair| {
+        let (offer, pull, received) = start_streaming(pair);
+        pair.decode.kill();
+        offer.advance(None, None);
+        assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::AgentUnavailable);
+        pair.prefill
+            .wait_status("giving up", |status| (status.legs, status.slots_in_use) == (0, 0));
 
-    pair.decode.restart();
-    pair.sink.wait_registered();
-    pair.sink.pull([&offer.ticket], &received).wait().unwrap();
-    pair.sink.assert_holds_only(&received);
-    pair.wait_idle();
+        pair.decode.restart();
+        pair.sink.wait_registered();
+        pair.sink.pull([&offer.ticket], &received).wait().unwrap();
+        pair.sink.assert_holds_only(&received);
+    });
 }
 
 /// Starts a pull that has its first layer, is moving the next two, and cannot have its last yet.

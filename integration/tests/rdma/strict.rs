@@ -1,8 +1,8 @@
 //! `--transport rdma` means verbs and nothing else.
 
-use kvferry_integration::{Agent, AgentCommand, Geometry, Identity, Node};
+use kvferry_integration::{Agent, Identity, Node};
 
-use crate::fixture::{Pair, direct_pool, nodes, verbs_packets_received};
+use crate::fixture::{NODES, Pair, agent, direct_pool, verbs_packets_received};
 
 /// The largest payloads of an RDMA packet and of a jumbo frame.
 const VERBS_MTU: u64 = 4096;
@@ -22,51 +22,51 @@ fn sockets(agent: &Agent, kind: &str) -> Vec<String> {
     all.lines().filter(|line| line.contains(&owner)).map(String::from).collect()
 }
 
-fn assert_only_verbs_carry(path: &str, geometry: &Geometry) {
-    let pair = Pair::new(path, geometry);
-    let counters =
-        || (verbs_packets_received(pair.decode.node()), tcp_segments_sent(pair.prefill.node()));
-    let before = counters();
-    let bytes = pair.assert_serves(path).bytes;
-    let after = counters();
+fn assert_only_verbs_carry(path: &'static str) {
+    Pair::run(path, &direct_pool(), |pair| {
+        let counters =
+            || (verbs_packets_received(pair.decode.node()), tcp_segments_sent(pair.prefill.node()));
+        let before = counters();
+        let bytes = pair.assert_serves(path).bytes;
+        let after = counters();
 
-    let (verbs, tcp) = (after.0 - before.0, after.1 - before.1);
-    println!("{path}: {bytes} bytes, {verbs} verbs packets, {tcp} TCP segments");
-    assert_eq!(bytes, geometry.bytes(1000));
-    assert!(verbs >= bytes / VERBS_MTU, "{verbs} packets cannot hold {bytes} bytes");
-    // Not zero, since SSH reaches real hosts over TCP.
-    assert!(tcp < bytes / TCP_MTU / 4, "{tcp} TCP segments were sent");
-    for agent in [&pair.prefill, &pair.decode] {
-        assert_ne!(sockets(agent, "--udp"), [""; 0], "ss does not show the agent's sockets");
-        assert_eq!(sockets(agent, "--tcp"), [""; 0]);
-    }
-    pair.wait_idle();
+        let (verbs, tcp) = (after.0 - before.0, after.1 - before.1);
+        println!("{path}: {bytes} bytes, {verbs} verbs packets, {tcp} TCP segments");
+        assert_eq!(bytes, direct_pool().bytes(1000));
+        assert!(verbs >= bytes / VERBS_MTU, "{verbs} packets cannot hold {bytes} bytes");
+        // Not zero, since SSH reaches real hosts over TCP.
+        assert!(tcp < bytes / TCP_MTU / 4, "{tcp} TCP segments were sent");
+        for agent in [&pair.prefill, &pair.decode] {
+            assert_ne!(sockets(agent, "--udp"), [""; 0], "ss does not show the agent's sockets");
+            assert_eq!(sockets(agent, "--tcp"), [""; 0]);
+        }
+    });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_staged_pull_travels_over_verbs_and_no_tcp_socket_is_open() {
-    assert_only_verbs_carry("staged", &Geometry::default());
+    assert_only_verbs_carry("staged");
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_direct_pull_travels_over_verbs_and_no_tcp_socket_is_open() {
-    assert_only_verbs_carry("direct", &direct_pool());
+    assert_only_verbs_carry("direct");
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn the_default_transport_is_rdma_where_there_is_a_device() {
-    let [node, _] = nodes();
-    assert_eq!(Agent::start(&node, &Identity::create(), "auto").status().transport, "rdma");
+    let node = &NODES[0];
+    assert_eq!(agent(node, &Identity::create(), "auto").start().status().transport, "rdma");
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn an_agent_refuses_a_device_that_is_not_there_and_names_those_that_are() {
-    let [node, _] = nodes();
-    let command = AgentCommand::new(&node, &Identity::create(), "rdma");
+    let node = &NODES[0];
+    let command = agent(node, &Identity::create(), "rdma");
     let refusal = command.args("--rdma-devices absent0").refusal();
     let present = node.run("ls /sys/class/infiniband");
     assert!(refusal.contains("absent0"), "{refusal}");
