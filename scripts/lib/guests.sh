@@ -82,12 +82,12 @@ make_initramfs() {
 
 # qemu_command DIR NUMBER PROGRAMS: prints the command that runs a guest, with SSH on its standard streams.
 qemu_command() {
-  local run=$1 number=$2 programs=$3 root=$GUEST_FILES/root share listens=off
+  local run=$1 number=$2 programs=$3 qemu=$GUEST_FILES/root share listens=off
   ((number == 1)) && listens=on
   local command=(
     setpriv --pdeathsig KILL nice env
-    LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu" QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
-    "$root/usr/bin/qemu-system-x86_64" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios"
+    LD_LIBRARY_PATH="$qemu/usr/lib/x86_64-linux-gnu" QEMU_MODULE_DIR="$qemu/usr/lib/x86_64-linux-gnu/qemu"
+    "$qemu/usr/bin/qemu-system-x86_64" -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios"
     # UCX needs SSE4.1, which QEMU's default processor lacks.
     -nodefaults -display none -no-reboot -machine q35 -accel tcg -cpu max -smp 1 -m 2048
     -kernel "$GUEST_FILES/vmlinuz" -initrd "$run/initrd"
@@ -97,7 +97,7 @@ qemu_command() {
     -netdev "stream,id=link,server=$listens,addr.type=unix,addr.path=$run/link"
     -device "virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0$number"
   )
-  for share in usr:/usr "packages:$root" "programs:$programs" "nixl:$CACHE/nixl"; do
+  for share in usr:/usr "packages:$qemu" "programs:$programs" "nixl:$CACHE/nixl"; do
     command+=(-virtfs "local,mount_tag=${share%%:*},path=${share#*:},readonly=on,security_model=none,multidevs=remap")
   done
   echo "exec ${command[*]@Q}"

@@ -30,7 +30,7 @@ pub static NODES: LazyLock<[Node; 2]> = LazyLock::new(|| {
 /// An agent with no variables at all, which dies when its SSH session ends.
 pub fn agent(node: &Node, identity: &Identity, transport: &str) -> AgentCommand {
     let wrapper =
-        r#"sh -c 'exec 3<&0; (cat <&3; kill -9 $$) >&- 2>&- & exec env -i "$@"' -"#.into();
+        r#"sh -c 'exec 3<&0; (cat <&3; kill -9 $$) >/dev/null 2>&1 & exec env -i "$@"' -"#.into();
     AgentCommand {
         wrapper,
         logs_when_ready: "serving",
