@@ -5,7 +5,7 @@
 # command of an SSH connection over a serial port, so it opens no port here and ends with that ssh.
 
 GUEST_FILES=$CACHE/guest
-GUEST_MODULES=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe)
+GUEST_MODULES=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe sch_plug)
 
 # unpack_packages DIR PKG...: unpacks the packages, and what they need that this machine lacks.
 # Installing them would start an SSH server, and could replace the user's own QEMU.

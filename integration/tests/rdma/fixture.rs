@@ -63,7 +63,7 @@ pub struct Pair {
     pub sink: Pool,
     pub prefill: Agent,
     pub decode: Agent,
-    signals: Signals,
+    shell: OpenShell,
 }
 
 impl Pair {
@@ -79,15 +79,21 @@ impl Pair {
         });
         let [source, sink] = on_both(&agents, |agent| Worker::start(agent).register(geometry));
         let [prefill, decode] = agents;
-        let mut pair = Self { source, sink, prefill, decode, signals: Signals::open(&NODES[0]) };
+        let mut pair = Self { source, sink, prefill, decode, shell: OpenShell::start(&NODES[0]) };
         test(&mut pair);
         pair.wait_idle();
         IDLE.lock().insert(path, [pair.prefill, pair.decode]);
     }
 
-    /// Signals a process on prefill's node, within milliseconds.
+    /// OpenShell a process on prefill's node, within milliseconds.
     pub fn signal_prefill(&self, signal: &str, process: &Process) {
-        self.signals.send(signal, process.pid());
+        self.at_prefill(&format!("kill -{signal} {}", process.pid()));
+    }
+
+    /// Runs a command that prints nothing on prefill's node, within milliseconds.
+    #[track_caller]
+    pub fn at_prefill(&self, command: &str) {
+        self.shell.run(command);
     }
 
     /// Moves a new sequence, and checks every byte, the path and the transport.
@@ -134,23 +140,22 @@ fn on_both<T: Sync, R: Send>(sides: &[T; 2], work: impl Fn(&T) -> R + Sync) -> [
 
 /// A shell that stays open. A new session on an emulated guest can take a second, and a peer is given
 /// up after three.
-struct Signals {
+struct OpenShell {
     pipes: Mutex<(ChildStdin, ChildStdout)>,
     _shell: Process,
 }
 
-impl Signals {
-    fn open(node: &Node) -> Self {
+impl OpenShell {
+    fn start(node: &Node) -> Self {
         let shell = Process::start(node, "a shell", "sh -e");
         Self { pipes: Mutex::new(shell.take_pipes()), _shell: shell }
     }
 
-    fn send(&self, signal: &str, pid: u32) {
+    #[track_caller]
+    fn run(&self, command: &str) {
         let (input, output) = &mut *self.pipes.lock();
-        input
-            .write_all(format!("kill -{signal} {pid}; echo\n").as_bytes())
-            .expect("the shell runs");
-        output.read_exact(&mut [0]).expect("the process is there");
+        input.write_all(format!("{command}; echo\n").as_bytes()).expect("the shell runs");
+        assert!(output.read_exact(&mut [0]).is_ok(), "`{command}` failed");
     }
 }
 

@@ -38,35 +38,42 @@ fn a_canary_survives_a_cancel_against_a_frozen_sender() {
     });
 }
 
+/// A sender that thaws usually notices its lost link before it writes. So its writes are held up in the
+/// network, which `tc` can do only for a software device.
 #[test]
-#[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
-fn a_late_write_to_a_retired_segment_is_refused() {
+#[ignore = "needs two nodes with Soft-RoCE: run scripts/test-rdma"]
+fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
     Pair::run("auto", &Geometry::default(), |pair| {
+        let plug = |verb: &str| pair.at_prefill(&format!("tc qdisc {verb}"));
         let decode = pair.decode.node();
         until_in_time(|| {
             let segment = Segment::keep(&pair.decode);
+            plug("add dev eth0 root plug limit 100000000");
+            plug("change dev eth0 root plug release_indefinite");
             let (offer, pull, received) = start_streaming(pair);
-            // The worker fills its slots while the agent is frozen, so the agent wakes with writes to make.
-            pair.signal_prefill("STOP", &pair.source.worker);
-            sleep(Duration::from_millis(700));
+            plug("change dev eth0 root plug block");
+            offer.advance(None, None);
+            sleep(Duration::from_millis(300));
             pair.signal_prefill("STOP", &pair.prefill);
-            pair.signal_prefill("CONT", &pair.source.worker);
             assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::PeerUnavailable);
             pair.decode.wait_idle();
             pair.sink.write_canaries(&received.blocks);
 
             let (contents, packets) = (segment.checksum(), verbs_packets_received(decode));
+            plug("change dev eth0 root plug release_indefinite");
             pair.prefill.thaw();
             offer.wait();
             pair.wait_idle();
+            plug("del dev eth0 root");
             let late = verbs_packets_received(decode) - packets;
+            println!("{late} late packets");
             assert_eq!(segment.checksum(), contents, "a late write landed");
             pair.sink.assert_untouched();
 
             pair.source.wait_registered();
             pair.assert_serves("staged");
-            println!("{late} late packets");
-            (late >= 16).then_some(()).ok_or("the sender gave up before it wrote".into())
+            // More than the agents' own greetings and acknowledgements.
+            (late >= 16).then_some(()).ok_or(format!("only {late} packets were held up"))
         });
     });
 }
