@@ -1,0 +1,25 @@
+//! Claims about real agents and workers. One binary holds them all, since each costs a link.
+
+/// Makes a test of each claim for each route, named `claim::route`.
+macro_rules! over {
+    ($routes:tt: $($claim:ident),+ $(,)?) => { $(over!(@one $claim $routes);)+ };
+    (@one $claim:ident [$($route:ident),+]) => {
+        mod $claim {
+            $(#[test] fn $route() { super::$claim(stringify!($route)) })+
+        }
+    };
+}
+
+mod bad_input;
+mod conformance;
+mod deaths;
+mod fairness;
+mod fixture;
+mod freezes;
+mod gpu;
+mod identity;
+mod limits;
+mod networking;
+mod operating;
+mod recovery;
+mod strangers;
