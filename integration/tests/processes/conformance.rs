@@ -5,7 +5,7 @@ use std::time::Duration;
 use kvferry::{ErrorKind, Key};
 use kvferry_integration::{Geometry, Layout, OfferArgs, PullArgs, Sequence, Worker};
 
-use crate::fixture::{FOREVER, Pair, assert_fails, sequences};
+use crate::fixture::{FOREVER, Pair, assert_fails, sequences, small_slots};
 
 over!([tcp, quic, local]:
     the_offered_bytes_arrive_and_nothing_else_is_written,
@@ -111,7 +111,7 @@ fn a_pull_may_come_before_its_offer(route: &'static str) {
 fn pulls_in_both_directions_that_exceed_the_rings_all_finish(route: &'static str) {
     const EACH_WAY: u32 = 24;
     let geometry = Geometry { blocks: 2 * 12 * EACH_WAY as usize, ..Geometry::default() };
-    let pair = Pair::with(route, &geometry, |agent| agent);
+    let pair = Pair::with(route, &geometry, small_slots);
     let table = |index: u32| 12 * index..12 * (index + 1);
     let mut transfers = Vec::new();
     for index in 0..EACH_WAY {
@@ -149,7 +149,7 @@ fn a_lease_that_ends_before_the_last_page_fails_the_pull(route: &'static str) {
 
 fn blocks_refilled_after_a_revoke_never_arrive(route: &'static str) {
     let geometry = Geometry { blocks: 256, ..Geometry::default() };
-    let pair = Pair::with(route, &geometry, |agent| agent);
+    let pair = Pair::with(route, &geometry, small_slots);
     let (sent, received) = sequences(&pair.source, &pair.sink, 4096);
     pair.source.fill(&sent);
     let args = OfferArgs { streamed: true, ..OfferArgs::default() };

@@ -85,11 +85,7 @@ fn wait_for_no_ring(agent: &Agent) {
     });
     wait_for("unmapping the rings", || {
         let usage = agent.usage();
-        if usage.shared_bytes < kvferry::limits::HOST_SLOT_BYTES as u64 {
-            Ok(())
-        } else {
-            Err(usage)
-        }
+        if usage.shared_bytes < 512 << 10 { Ok(()) } else { Err(usage) }
     });
 }
 
@@ -119,8 +115,10 @@ fn the_agent_keeps_none_of_a_dead_workers_shared_pool() {
     assert_eq!(pulled.path, "staged", "the direct path is for RDMA alone");
     pair.sink.assert_holds_only(&received);
 
-    let memfds =
-        format!("cd /proc/{}; (cat maps; ls -l fd) | grep memfd: || true", pair.prefill().pid());
+    let memfds = format!(
+        "cd /proc/{}; (cat maps; ls -l fd) | grep 'memfd:kvferry ' || true",
+        pair.prefill().pid()
+    );
     assert_ne!(pair.prefill().node().run(&memfds), "");
     pair.source.worker.kill();
     wait_for("letting go of the worker's memory", || {

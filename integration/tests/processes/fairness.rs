@@ -2,7 +2,7 @@
 
 use kvferry_integration::{Geometry, Sequence, Worker};
 
-use crate::fixture::{Halfway, Pair, sequences, transfer};
+use crate::fixture::{Halfway, Pair, sequences, small_slots, transfer};
 
 over!([tcp, quic]:
     a_frozen_source_delays_no_other_source,
@@ -65,7 +65,7 @@ fn a_frozen_decode_worker_delays_no_other_worker(route: &'static str) {
 }
 
 fn a_small_pull_overtakes_a_huge_one(route: &'static str) {
-    let pair = Pair::with(route, &Geometry { blocks: 513, ..Geometry::default() }, |agent| agent);
+    let pair = Pair::with(route, &Geometry { blocks: 513, ..Geometry::default() }, small_slots);
     let (huge, small) = (Sequence::new(1, 0..512, 8192), Sequence::new(2, [512], 16));
     let offers = [&huge, &small].map(|sequence| pair.source.fill_and_offer(sequence));
     pair.throttle();

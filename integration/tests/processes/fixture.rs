@@ -14,6 +14,11 @@ use kvferry_integration::{
 /// Longer than any test, for leases and timeouts that must not be what ends a transfer.
 pub const FOREVER: Duration = Duration::from_secs(600);
 
+/// For claims about transfers that are large next to the rings, whatever size those have by default.
+pub fn small_slots(agent: AgentCommand) -> AgentCommand {
+    agent.args("--slot-size 256KiB")
+}
+
 pub struct Pair {
     pub source: Pool,
     pub sink: Pool,

@@ -3,7 +3,9 @@
 use kvferry::ErrorKind::*;
 use kvferry_integration::{Geometry, Sequence};
 
-use crate::fixture::{Halfway, Pair, assert_fails, assert_fails_with_any, sequences, transfer};
+use crate::fixture::{
+    Halfway, Pair, assert_fails, assert_fails_with_any, sequences, small_slots, transfer,
+};
 
 over!([tcp, quic]:
     a_canary_survives_a_cancel_against_a_frozen_sender,
@@ -134,7 +136,7 @@ fn a_frozen_prefill_worker_fails_the_pull_and_comes_back_when_it_thaws(route: &'
 
 fn a_frozen_decode_worker_holds_nothing_of_the_source(route: &'static str) {
     let geometry = Geometry { total_layers: 2, dim: 256, ..Geometry::default() };
-    let pair = Pair::with(route, &geometry, |agent| agent);
+    let pair = Pair::with(route, &geometry, small_slots);
     let Halfway { offer, pull, received } = pair.halfway();
     pair.sink.worker.freeze();
     // The last layer is larger than a receive segment, so the pull cannot finish from what has arrived.

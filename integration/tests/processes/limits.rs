@@ -6,7 +6,9 @@ use kvferry::ErrorKind::*;
 use kvferry_integration::script::Command;
 use kvferry_integration::{AgentCommand, Geometry, OfferArgs, Sequence, Worker};
 
-use crate::fixture::{FOREVER, Pair, assert_fails, assert_mentions, close, sequences, transfer};
+use crate::fixture::{
+    FOREVER, Pair, assert_fails, assert_mentions, close, sequences, small_slots, transfer,
+};
 
 over!([tcp, quic]:
     transfers_need_no_locked_memory,
@@ -42,7 +44,7 @@ fn a_hundred_thousand_shuffled_pages_arrive_and_the_call_waits_for_nobody(route:
 }
 
 fn an_agents_memory_follows_neither_the_pool_nor_the_request(route: &'static str) {
-    let pair = Pair::new(route);
+    let pair = Pair::with(route, &Geometry::default(), small_slots);
     let held =
         || pair.agents.iter().map(|agent| (agent.status().ring_bytes, agent.usage().private_bytes));
     transfer(&pair.source, &pair.sink, 1024);

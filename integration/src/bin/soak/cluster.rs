@@ -1,6 +1,8 @@
 //! The nodes, and the engines whose ranks run on them.
 
-use kvferry_integration::{Agent, Geometry, Identity, Layout, Network, Pool, Usage, Worker};
+use kvferry_integration::{
+    Agent, AgentCommand, Geometry, Identity, Layout, Network, Pool, Usage, Worker,
+};
 use parking_lot::Mutex;
 
 /// Requests in progress at once. Each has its own range of blocks in every pool.
@@ -23,8 +25,10 @@ pub struct Rank {
 impl Cluster {
     pub fn start(nodes: usize, transport: &str) -> Self {
         let (network, identity) = (Network::create(), Identity::create());
+        // Small slots, so that short sequences too are pipelined through several.
+        let command = |_| AgentCommand::new(&network.add_node(), &identity, transport);
         let agents: Vec<_> =
-            (0..nodes).map(|_| Agent::start(&network.add_node(), &identity, transport)).collect();
+            (0..nodes).map(command).map(|agent| agent.args("--slot-size 128KiB").start()).collect();
         let mut places = (0..nodes).cycle();
         let mut start = |geometry| {
             let node = places.next().expect("a cycle has no end");

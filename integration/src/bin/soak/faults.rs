@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 
 /// Waits a while, does one thing to a node and undoes it. Returns what that was.
 pub fn inject(cluster: &Cluster, random: &mut Rng) -> String {
-    sleep(Duration::from_millis(random.u64(..6000)));
+    sleep(Duration::from_millis(random.u64(..5000)));
     let kind = random.u8(..5);
     let kills = kind < 2;
     let node = random.usize(usize::from(kills)..cluster.agents.len());

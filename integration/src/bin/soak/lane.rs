@@ -55,10 +55,10 @@ impl<'a> Lane<'a> {
         let engines = self.cluster.engines.len();
         let from = self.random.usize(..engines);
         let to = (from + self.random.usize(1..engines)) % engines;
-        let longest = match self.random.u8(..100) {
-            0..2 => LONGEST_SEQUENCE,
-            2..10 => 600,
-            _ => 80,
+        let longest = match self.random.u8(..200) {
+            0 => LONGEST_SEQUENCE,
+            1..8 => 600,
+            _ => 48,
         };
         let plan = match self.random.u8(..100) {
             0..15 => Plan::Stream,

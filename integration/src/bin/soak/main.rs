@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use cluster::{Cluster, LANES};
 use fastrand::Rng;
-use kvferry_integration::Usage;
+use kvferry_integration::{Usage, wait_for};
 use lane::Lane;
 use tally::Tally;
 
@@ -22,6 +22,8 @@ const FAULT_THREADS: usize = 2;
 /// What may be gained without a leak: the allocator's slack, and each pool's record of ended keys.
 const SLACK_BYTES: u64 = 8 << 20;
 const SLACK_MAPPINGS: u64 = 32;
+/// How many receive segments a ring has depends on what last overlapped, and each is a descriptor.
+const SLACK_DESCRIPTORS: u64 = 4;
 
 /// Load and faults on agents and workers in network namespaces. Fails on a wrong byte, a hang, a
 /// crash, anything left held, or a leak.
@@ -31,6 +33,14 @@ struct Args {
     /// How long to run
     #[arg(long, default_value = "20", value_parser = minutes)]
     minutes: Duration,
+
+    /// Go on past that time until this many successful pulls have been checked
+    #[arg(long, default_value_t = 1)]
+    pulls: u64,
+
+    /// And until this many faults have been injected
+    #[arg(long, default_value_t = 1)]
+    faults: u64,
 
     /// Chooses the requests and the faults, though not how they interleave [default: random]
     #[arg(long)]
@@ -67,27 +77,42 @@ fn main() {
         (0..LANES).map(|index| Lane::new(index, &cluster, &tally, random.fork())).collect();
 
     // The first quarter brings caches and the allocator to their working size.
-    let [warm, end] = [args.minutes / 4, args.minutes * 3 / 4].map(|time| {
-        storm(&cluster, &tally, &mut lanes, &mut random, time, args.rate);
-        calm(&cluster, &mut lanes)
+    let start = Instant::now();
+    let mut phase = |over: &dyn Fn(Duration) -> bool| {
+        storm(&cluster, &tally, &mut lanes, &mut random, args.rate, over);
+        calm(&cluster, &mut lanes);
+    };
+    phase(&|time| time >= args.minutes / 4);
+    let warm = cluster.survivors();
+    phase(&|time| {
+        time >= args.minutes * 3 / 4
+            && tally.count("pull ok") >= args.pulls
+            && tally.total("fault") >= args.faults
     });
 
     tally.print();
+    println!("{:>14}  seconds", start.elapsed().as_secs());
+    // The kernel takes a while to give up the connections of a peer that vanished behind a cut link.
+    let end = wait_for("memory and descriptors coming back to where they were", || {
+        let end = cluster.survivors();
+        let leak = warm.iter().zip(&end).find(|((_, warm), (_, end))| !is_flat(warm, end));
+        leak.map(|leak| format!("{leak:?}")).map_or(Ok(end), Err)
+    });
     for ((name, warm), (_, end)) in warm.iter().zip(&end) {
         println!("{name}\n  after a quarter: {warm:?}\n  at the end:      {end:?}");
     }
-    for ((name, warm), (_, end)) in warm.iter().zip(&end) {
-        assert!(end.descriptors <= warm.descriptors, "{name} leaks descriptors");
-        assert!(end.mappings <= warm.mappings + SLACK_MAPPINGS, "{name} leaks mappings");
-        assert!(end.private_bytes <= warm.private_bytes + SLACK_BYTES, "{name} leaks memory");
-        assert!(end.shared_bytes <= warm.shared_bytes + SLACK_BYTES, "{name} leaks rings");
-    }
-    assert!(tally.count("pull ok") > 0 && tally.total("fault") > 0, "too short to show anything");
     drop(lanes);
     drop(cluster);
     println!(
         "Passed: no wrong byte, no hang, no crash, nothing held, memory and descriptors flat."
     );
+}
+
+fn is_flat(warm: &Usage, end: &Usage) -> bool {
+    end.descriptors <= warm.descriptors + SLACK_DESCRIPTORS
+        && end.mappings <= warm.mappings + SLACK_MAPPINGS
+        && end.private_bytes <= warm.private_bytes + SLACK_BYTES
+        && end.shared_bytes <= warm.shared_bytes + SLACK_BYTES
 }
 
 /// Stops every thread when one ends, as it does by a panic.
@@ -99,14 +124,14 @@ impl Drop for StopOnDrop<'_> {
     }
 }
 
-/// Runs requests and faults for `time`.
+/// Runs requests and faults until `over` says that they have run long enough.
 fn storm(
     cluster: &Cluster,
     tally: &Tally,
     lanes: &mut [Lane<'_>],
     random: &mut Rng,
-    time: Duration,
     rate: u32,
+    over: &dyn Fn(Duration) -> bool,
 ) {
     let (start, before, stop) = (Instant::now(), tally.count("pull ok"), &AtomicBool::new(false));
     // Lanes catch up after a fault has held them, which makes bursts.
@@ -135,7 +160,7 @@ fn storm(
                 }
             });
         }
-        for second in (1..).take_while(|_| start.elapsed() < time && !stop.load(Relaxed)) {
+        for second in (1..).take_while(|_| !over(start.elapsed()) && !stop.load(Relaxed)) {
             thread::sleep(Duration::from_secs(1));
             if second % 30 == 0 {
                 eprintln!(
@@ -148,13 +173,12 @@ fn storm(
     });
 }
 
-/// With the faults over, all must come back unaided. Returns the usage of what is never killed.
-fn calm(cluster: &Cluster, lanes: &mut [Lane<'_>]) -> Vec<(String, Usage)> {
+/// With the faults over, all must come back unaided.
+fn calm(cluster: &Cluster, lanes: &mut [Lane<'_>]) {
     // By then every process has noticed every fault.
     thread::sleep(kvferry::limits::SILENCE + Duration::from_secs(1));
     cluster.wait_idle();
     lanes.iter_mut().for_each(Lane::check_for_late_writes);
     lanes[0].request_between_all();
     cluster.wait_idle();
-    cluster.survivors()
 }
