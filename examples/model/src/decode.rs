@@ -1,6 +1,6 @@
 //! The decode worker: pulls each prompt's KV cache and generates the answer.
 
-use std::io::stdin;
+use std::io::{BufRead, stdin};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -39,10 +39,9 @@ impl Decode {
         let client = Client::connect_blocking(&self.socket)?;
         let (model, cache) = self.engine.load()?;
         let pool = cache.register(&client)?;
-        while let Some(offered) =
-            receive(&mut stdin().lock()).context("expected an offer from prefill")?
-        {
-            let answer = self.serve(&model, &cache, &pool, &offered).inspect_err(|_| {
+        let input = &mut stdin().lock();
+        while let Some(offered) = receive(input).context("expected an offer from prefill")? {
+            let answer = self.serve(&model, &cache, &pool, &offered, input).inspect_err(|_| {
                 // A failed pull releases nothing and this worker will not retry, so prefill would wait
                 // out its lease. If declining fails too, the first error is the one to report.
                 let _ = client.decline([&offered.ticket]);
@@ -58,6 +57,7 @@ impl Decode {
         cache: &Cache,
         pool: &Pool,
         offered: &Offered,
+        input: &mut impl BufRead,
     ) -> Result<Answer> {
         let Offered { prompt, ticket } = offered;
         let mut sequence = self.answer.sequence(cache, prompt)?;
@@ -82,7 +82,7 @@ impl Decode {
             transport: stats.transport.to_string(),
         };
 
-        let Prefilled { first_token } = receive(&mut stdin().lock())
+        let Prefilled { first_token } = receive(input)
             .context("expected the first token from prefill")?
             .context("prefill ended before it sent the first token")?;
         self.answer.generate(model, sequence, first_token, Some(moved))
