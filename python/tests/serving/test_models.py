@@ -37,8 +37,6 @@ RECURRENT = {
     "num_local_experts": 0,
     "mamba_n_heads": 8,
     "mamba_d_state": 16,
-    # vLLM's CPU kernel fails on a prompt of several chunks.
-    "mamba_chunk_size": 512,
 }
 # On a CPU, vLLM sets up pipeline stages only when it warms up a traced model.
 STAGES = "--pipeline-parallel-size 2 --no-enforce-eager -cc.mode=2 -cc.backend=eager"
@@ -48,7 +46,8 @@ PAIRS = {
     "parallel": (LLAMA, "--tensor-parallel-size 2 --block-size 32", STAGES),
     "window": (WINDOWED, "--block-size 64", "--block-size 32"),
     "mla": (LATENT, "", "--tensor-parallel-size 2"),
-    "mamba": (RECURRENT, "", ""),
+    # vLLM's CPU kernel cannot make the checkpoints that Mamba's prefix cache needs.
+    "mamba": (RECURRENT, "--no-enable-prefix-caching", "--no-enable-prefix-caching"),
     "extras": (LLAMA, EXTRAS, EXTRAS),
 }
 
@@ -104,17 +103,24 @@ def alone(server, prompt, **options):
 @on("parallel", "window", "mla", "mamba")
 def test_either_server_decodes_what_the_other_prefilled(servers):
     for prefill, decode in (servers, servers[::-1]):
-        for prompt in map(tokens, [5, 64, 65, 129, 300]):
+        for start in map(tokens, [4, 63, 64, 128, 299]):
+            # The reference generates the prompt's last token, so that it goes through the kernel
+            # that decode uses for it. MLA's two CPU kernels do not agree.
+            options = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+            single = decode.complete(start, max_tokens=9, cache_salt="single", **options)
+            (reference,) = single["choices"]
+            prompt = [*start, reference["token_ids"][0]]
             with counting(decode) as count:
                 answer = odds(decode, prompt, prefill.prefill(prompt))
-            assert (count.computed, count.loaded) == (1, len(prompt) - 1)
-            assert answer == alone(decode, prompt)
+            assert (count.computed, count.loaded) == (1, len(start))
+            assert answer == pytest.approx(reference["logprobs"]["token_logprobs"][1:], abs=2e-3)
             # Were this not so, any cache would pass.
-            assert answer != alone(decode, [*prompt[:-3], 7, *prompt[-2:]])
+            other = [*prompt[:-3], 7, *prompt[-2:]]
+            assert answer != pytest.approx(odds(decode, other, prefill.prefill(other)), abs=2e-3)
         eventually(lambda server=prefill: server.metric("kv_cache_usage_perc") == 0)
 
 
-@on("window", "mamba")
+@on("window")
 def test_what_a_load_leaves_in_the_prefix_cache_is_whole(servers):
     prefill, decode = servers
     for prompt in map(tokens, [150, 257, 285]):
