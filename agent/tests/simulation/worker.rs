@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use fastrand::Rng;
 use kvferry::engine::{Engine, Job};
 use kvferry::limits::{HEARTBEAT, SILENCE};
 use kvferry::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
@@ -25,6 +26,13 @@ pub struct Seat {
     pub node: usize,
     pub model: usize,
     pub rank: usize,
+}
+
+impl Seat {
+    /// Its last byte names the seat, by which `scripts/test-mutations` finds a pool's successor.
+    fn new_pool(self, rng: &mut Rng) -> PoolId {
+        PoolId(rng.u64(..) & !0xff | (self.model << 4 | self.rank) as u64)
+    }
 }
 
 pub struct Worker {
@@ -98,7 +106,7 @@ impl World {
             seat,
             engine: Engine::new(self.rng.u64(..)),
             cache: Cache::new(&mut self.rng, seat.rank, ranks),
-            pool: PoolId(self.rng.u64(..)),
+            pool: seat.new_pool(&mut self.rng),
             ledger: Ledger::default(),
             gpu: self.rng.bool(),
             direct: !self.one_in(4),
@@ -122,7 +130,7 @@ impl World {
 
     /// Closes the pool, and registers its memory as a new one.
     pub fn replace_pool(&mut self, index: usize) {
-        let (now, pool) = (self.clock(index), PoolId(self.rng.u64(..)));
+        let (now, pool) = (self.clock(index), self.workers[index].seat.new_pool(&mut self.rng));
         let worker = &mut self.workers[index];
         worker.engine.remove_pool(now, std::mem::replace(&mut worker.pool, pool));
         worker.ledger.keys = 0;

@@ -23,6 +23,7 @@ use crate::world::World;
 const AMPLE: Duration = Duration::from_secs(45);
 
 pub struct Request {
+    source: usize,
     tickets: Vec<Ticket>,
     tokens: usize,
     fingerprint: Vec<u8>,
@@ -50,14 +51,21 @@ impl World {
             self.pending(delay, Who::Worker(index), move |w| w.offer(index, request, (pool, key)));
         }
         let late = if !must_succeed && self.one_in(4) { self.spread(4 * SECOND) } else { 0 };
+        // A router comes back with an old ticket just as the pool's successor uses its key again.
+        let stale = self.requests.iter().position(|old| {
+            old.source == source && old.tickets.iter().zip(&tickets).any(|(a, b)| a.key == b.key)
+        });
         for worker in sinks {
             let delay = late + self.rng.u64(..4 * self.pace);
             self.pending(delay, Who::Worker(worker), move |world| world.pull(worker, request));
+            if let Some(old) = stale {
+                self.pending(delay, Who::Worker(worker), move |world| world.pull(worker, old));
+            }
         }
         let tokens = self.rng.usize(1..=if may_be_fickle { 12 } else { 4 });
         let fingerprint = if self.one_in(4) { request.to_le_bytes().into() } else { Vec::new() };
         self.trace(Who::Nature, format_args!("request {request}, must succeed: {must_succeed}"));
-        self.requests.push(Request { tickets, tokens, fingerprint, fickle, must_succeed });
+        self.requests.push(Request { source, tickets, tokens, fingerprint, fickle, must_succeed });
     }
 
     /// A lease or a timeout.
