@@ -4,12 +4,18 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::LazyLock;
 
 use nix::errno::Errno;
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 const SCRATCH: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
+
+/// The addresses that scratch pages cover.
+static RETIRED: LazyLock<Mutex<RangeSet<usize>>> = LazyLock::new(Mutex::default);
 
 /// Readable, writable memory that `fork` children do not inherit. Unmapped on drop.
 #[derive(Debug)]
@@ -70,7 +76,8 @@ impl Mapping {
 
     /// Swaps the pages for scratch ones in one step, and never gives the addresses back.
     ///
-    /// Scratch ranges are all alike, so the kernel merges neighbours into one mapping.
+    /// Scratch ranges are all alike, so the kernel merges neighbours into one mapping. The pages
+    /// that late writes have touched in earlier ones are freed too, or they would add up for good.
     pub fn retire(self) {
         if self.is_mapped() {
             let (addr, flags) = (Some(self.start.addr()), SCRATCH | MapFlags::MAP_FIXED);
@@ -79,6 +86,13 @@ impl Mapping {
             if let Err(error) = covered {
                 tracing::warn!(%error, len = self.len(), "retired memory could not be released");
             }
+            let (mut retired, start) = (RETIRED.lock(), self.start.addr().get());
+            for range in retired.iter() {
+                let start = NonNull::new(range.start as *mut c_void).expect("it was a mapping");
+                // SAFETY: a retired range is never unmapped, and nothing reads it.
+                let _ = unsafe { mman::madvise(start, range.len(), MmapAdvise::MADV_DONTNEED) };
+            }
+            retired.insert(start..start + self.len());
         }
         std::mem::forget(self);
     }

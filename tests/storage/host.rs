@@ -127,8 +127,11 @@ fn retired_ranges_are_never_reused_hold_no_memory_and_merge() {
         let before = mappings();
         for _ in 0..1000 {
             let storage = shareable(256 << 10);
-            addrs.push(storage.addr());
+            let addr = storage.addr();
+            addrs.push(addr);
             storage.retire();
+            // SAFETY: a retired range stays writable for the life of the process.
+            unsafe { (addr as *mut u8).write(0xee) };
         }
         // Each gap between libraries that is filled adds one mapping.
         assert!(mappings() < before + 20, "{before} mappings became {}", mappings());
