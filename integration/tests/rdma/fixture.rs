@@ -38,15 +38,6 @@ pub fn agent(node: &Node, identity: &Identity, transport: &str) -> AgentCommand 
     }
 }
 
-/// Packets that the node's RDMA devices have received. Soft-RoCE has its own name for the counter.
-pub fn verbs_packets_received(node: &Node) -> u64 {
-    let counters = node.run(
-        "for port in /sys/class/infiniband/*/ports/*; do \
-         cat $port/counters/port_rcv_packets 2>/dev/null || cat $port/hw_counters/rcvd_pkts; done",
-    );
-    counters.lines().map(|line| line.parse::<u64>().unwrap()).sum()
-}
-
 /// An 8 MiB pool that opts in to the direct path. Its pages are 64 KiB, which `auto` reads directly.
 pub fn direct_pool() -> Geometry {
     Geometry {

@@ -7,7 +7,7 @@ use kvferry::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
 use kvferry::{ErrorKind, Remedy};
 use kvferry_integration::{Agent, Geometry, Layout, Offer, OfferArgs, Process, Pull, Sequence};
 
-use crate::fixture::{Pair, sequences, until_in_time, verbs_packets_received};
+use crate::fixture::{Pair, sequences, until_in_time};
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
@@ -45,7 +45,9 @@ fn a_canary_survives_a_cancel_against_a_frozen_sender() {
 fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
     Pair::run("auto", &Geometry::default(), |pair| {
         let plug = |verb: &str| pair.at_prefill(&format!("tc qdisc {verb}"));
-        let decode = pair.decode.node();
+        // The link's counter, since the device counts nothing after the first packet that it refuses.
+        let counter = "cat /sys/class/net/eth0/statistics/rx_bytes";
+        let arrived = || pair.decode.node().run(counter).parse::<u64>().unwrap();
         until_in_time(|| {
             let segment = Segment::keep(&pair.decode);
             plug("add dev eth0 root plug limit 100000000");
@@ -59,21 +61,21 @@ fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
             pair.decode.wait_idle();
             pair.sink.write_canaries(&received.blocks);
 
-            let (contents, packets) = (segment.checksum(), verbs_packets_received(decode));
+            let (contents, before) = (segment.checksum(), arrived());
             plug("change dev eth0 root plug release_indefinite");
             pair.prefill.thaw();
             offer.wait();
             pair.wait_idle();
             plug("del dev eth0 root");
-            let late = verbs_packets_received(decode) - packets;
-            println!("{late} late packets");
+            let late = arrived() - before;
+            println!("{late} bytes came late");
             assert_eq!(segment.checksum(), contents, "a late write landed");
             pair.sink.assert_untouched();
 
             pair.source.wait_registered();
             pair.assert_serves("staged");
-            // More than the agents' own greetings and acknowledgements.
-            (late >= 16).then_some(()).ok_or(format!("only {late} packets were held up"))
+            // Far more than the agents' control messages.
+            (late >= 64 << 10).then_some(()).ok_or(format!("only {late} bytes were held up"))
         });
     });
 }

@@ -2,11 +2,20 @@
 
 use kvferry_integration::{Agent, Identity, Node};
 
-use crate::fixture::{NODES, Pair, agent, direct_pool, verbs_packets_received};
+use crate::fixture::{NODES, Pair, agent, direct_pool};
 
 /// The largest payloads of an RDMA packet and of a jumbo frame.
 const VERBS_MTU: u64 = 4096;
 const TCP_MTU: u64 = 9000;
+
+/// Packets that the node's RDMA devices have received. Soft-RoCE has its own name for the counter.
+fn verbs_packets_received(node: &Node) -> u64 {
+    let counters = node.run(
+        "for port in /sys/class/infiniband/*/ports/*; do \
+         cat $port/counters/port_rcv_packets 2>/dev/null || cat $port/hw_counters/rcvd_pkts; done",
+    );
+    counters.lines().map(|line| line.parse::<u64>().unwrap()).sum()
+}
 
 fn tcp_segments_sent(node: &Node) -> u64 {
     let table = node.run("grep ^Tcp: /proc/net/snmp");
