@@ -205,6 +205,10 @@ impl World {
                     assert!((write.offset + write.len) as u64 <= write.to.len);
                     later(side, Event::Written(write.link, write.from));
                 }
+                Action::Store(_, slot, bytes) => {
+                    assert!(self.segments.contains(&(side, slot.segment)));
+                    assert!(bytes.len() <= SLOT_LEN && slot.index < SLOTS);
+                }
                 Action::Read(read) => later(side, Event::Drained(read.id)),
                 _ => {}
             }

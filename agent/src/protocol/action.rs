@@ -31,6 +31,8 @@ pub enum Action {
     },
     /// Answer with `written`, unless the link goes down first.
     Write(Write),
+    /// Puts a peer's bytes at the start of a slot that it was granted.
+    Store(LinkId, Slot, Vec<u8>),
     /// Always answer with `drained`, and only once nothing of it can land.
     Read(Read),
     Measured(Measure),

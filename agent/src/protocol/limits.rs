@@ -30,6 +30,9 @@ pub const NOTICES_PER_PEER: usize = 32_768;
 /// The same for all peers together.
 pub const NOTICES: usize = 262_144;
 pub const NOTICE_BYTES: usize = 256;
+/// A write between host rings up to this size goes on the control link. That saves a round trip and
+/// four wake-ups, and holds up other messages for a few packets at most.
+pub const CARRIED_BYTES: usize = 8 << 10;
 /// Unsent bytes at which a worker or peer is given no new request.
 pub const CONGESTED_BYTES: usize = 8 << 20;
 /// Unsent bytes at which it is cut off.

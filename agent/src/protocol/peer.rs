@@ -97,6 +97,12 @@ pub enum ToSink {
     },
     /// Answers every [`ToSource::Probe`].
     Probe(Result<Payload, Error>),
+    /// A small write, in the link's own order, so that its `Filled` need not wait for it.
+    Carry {
+        slot: Slot,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
 }
 
 /// The legs of a link that run from one pool to one ring. They share one lent segment.

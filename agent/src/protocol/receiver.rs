@@ -281,6 +281,10 @@ impl Receiver {
                     None => cx.tell_source(link, ToSource::Credit { slot }),
                 }
             }
+            ToSink::Carry { slot, bytes } => {
+                self.lender.granted(link, slot, bytes.len())?;
+                cx.act(Action::Store(link, slot, bytes));
+            }
             ToSink::Return { segment } => self.lender.returned(link, segment, cx)?,
             ToSink::Noted { id } => self.routes.noted(link, id, cx),
             ToSink::Probe(answer) => self.probes.answered(link, answer, cx)?,

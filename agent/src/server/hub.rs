@@ -16,7 +16,8 @@ use super::worker::Connection;
 use crate::control::{self, Control, Link};
 use crate::metrics::{Snapshot, Tally};
 use crate::probe::Prober;
-use crate::protocol::{Action, Core, LinkId, Order, Purpose, Status, WorkerId, limits};
+use crate::protocol::peer::ToSink;
+use crate::protocol::{Action, Core, LinkId, Order, Purpose, Status, WorkerId, Write, limits};
 use crate::transport::{Buffer, Done, Mover};
 
 /// The running agent, shared by the tasks of its one control thread.
@@ -145,13 +146,8 @@ impl State {
             Action::Close(link, error) => self.close(link, &error),
             Action::Allocate(order) => self.allocate(order),
             Action::Free { segment, quarantined } => self.mover.free(segment, quarantined),
-            Action::Write(write) => match self.links.get(&write.link) {
-                Some(link) if self.mover.transport == Transport::Quic => {
-                    let from = self.mover.buffer(write.from.segment).clone();
-                    spawn_local(control::bulk::send(hub.clone(), link.clone(), from, write));
-                }
-                _ => self.mover.write(write),
-            },
+            Action::Write(write) => self.write(write, hub),
+            Action::Store(link, slot, bytes) => self.store(link, slot, &bytes),
             Action::Read(read) => self.mover.read(read),
             Action::Measured(measure) => self.tally.iter_mut().for_each(|tally| tally.add(measure)),
             Action::Probe(link) => {
@@ -161,6 +157,32 @@ impl State {
                     hub.with(|core| core.probe_offered(Instant::now(), link, answer));
                 });
             }
+        }
+    }
+
+    fn write(&mut self, write: Write, hub: &Hub) {
+        let Some(link) = self.links.get(&write.link) else { return self.mover.write(write) };
+        let from = self.mover.buffer(write.from.segment);
+        let to_host = write.to.nixl.as_ref().is_none_or(|access| access.device.is_none());
+        if to_host
+            && write.len <= limits::CARRIED_BYTES
+            && let Some(bytes) = from.clone().view(write.from.index, write.len)
+        {
+            let slot = Slot { segment: write.to.id, index: write.index };
+            self.tell_peer(write.link, &ToSink::Carry { slot, bytes: bytes.to_vec() });
+            self.core.written(Instant::now(), write.link, write.from, Ok(()));
+        } else if self.mover.transport == Transport::Quic {
+            spawn_local(control::bulk::send(hub.clone(), link.clone(), from.clone(), write));
+        } else {
+            self.mover.write(write);
+        }
+    }
+
+    fn store(&mut self, link: LinkId, slot: Slot, bytes: &[u8]) {
+        let buffer = self.mover.buffer(slot.segment);
+        let stored = buffer.host().map(|host| host.write_at(buffer.offset(slot.index), bytes));
+        if !matches!(stored, Some(Ok(()))) {
+            self.close(link, &ErrorKind::Protocol.because("carried bytes fit no host slot"));
         }
     }
 

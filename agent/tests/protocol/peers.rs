@@ -56,6 +56,14 @@ fn a_source_that_fills_a_slot_it_was_not_granted_is_cut_off() {
 }
 
 #[test]
+fn a_source_that_carries_bytes_to_a_slot_it_was_not_granted_is_cut_off() {
+    let (words, carry) = ("not granted", |slot, len| ToSink::Carry { slot, bytes: vec![7; len] });
+    assert_source_is_cut_off(words, |_, _, other| vec![carry(other.granted, 1)]);
+    assert_source_is_cut_off(words, |_, slot, _| vec![carry(slot, SLOT + 1)]);
+    assert_source_is_cut_off(words, |leg, slot, _| vec![filled(leg, slot), carry(slot, 1)]);
+}
+
+#[test]
 fn a_source_that_overfills_a_slot_is_cut_off() {
     assert_source_is_cut_off("not granted", |leg, slot, _| {
         vec![ToSink::Filled { leg, slot, chunk: chunk(SLOT + 1) }]

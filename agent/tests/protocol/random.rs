@@ -125,6 +125,7 @@ impl Monkey {
             3 => ToSink::Filled { leg, slot: self.slot(), chunk: self.chunk() },
             4 => ToSink::Return { segment: SegmentId(self.id()) },
             5 => ToSink::Noted { id: leg.0 },
+            6 => ToSink::Carry { slot: self.slot(), bytes: vec![0; self.rng.usize(..9)] },
             _ => ToSink::Need { lane: self.lane() },
         };
         self.core.handle_source(self.now, link, message);
@@ -239,6 +240,7 @@ impl Monkey {
                     assert!(write.len <= SLOT && (write.offset + write.len) as u64 <= write.to.len);
                     self.transfers[0] += 1;
                 }
+                Action::Store(_, slot, _) => exists(&slot.segment),
                 Action::Read(read) => {
                     read.to.iter().for_each(exists);
                     self.transfers[1] += 1;

@@ -177,6 +177,10 @@ impl World {
             Action::Allocate(order) => self.allocate(agent, order),
             Action::Free { segment, quarantined } => memory.free(segment, quarantined),
             Action::Write(write) => self.write(agent, write),
+            Action::Store(link, slot, bytes) => {
+                let wire = wires[&link];
+                self.land(agent, Some(wire), slot, &bytes, 0..bytes.len());
+            }
             Action::Read(read) => self.read(agent, read),
             // Nothing else bears on a transfer.
             _ => {}

@@ -23,7 +23,7 @@ use world::{Tally, World};
 const QUICK_SCHEDULES: u64 = 1000;
 
 /// What the quick share must come across, or it no longer tests what it claims to.
-const EXPECTED: [&str; 22] = [
+const EXPECTED: [&str; 23] = [
     "pull: staged",
     "pull: direct",
     "pull: local",
@@ -45,6 +45,7 @@ const EXPECTED: [&str; 22] = [
     "layers arrived early",
     "segment recalled",
     "worker dismissed",
+    "write carried by its link",
     "write landed in quarantine",
 ];
 

@@ -152,6 +152,13 @@ impl World {
         let (to, source) =
             (Slot { segment: to.id, index }, self.agents[agent].memory.slots(from.segment));
 
+        if let Some(wire) = wire.filter(|_| self.rng.u32(..4) == 0) {
+            self.note("write carried by its link");
+            let bytes = source.borrow()[from.index as usize][..len].to_vec();
+            self.tell_sink(wire, ToSink::Carry { slot: to, bytes });
+            return self.drive(agent, |core, now| core.written(now, link, from, Ok(())));
+        }
+
         let (landings, middle) = (self.landings(node), self.rng.usize(..=len));
         for (delay, piece) in landings.into_iter().zip([0..middle, middle..len]) {
             let (source, corrupt) = (source.clone(), self.suffers(node, Fault::Corruption, 20));
@@ -178,7 +185,7 @@ impl World {
         });
     }
 
-    fn land(
+    pub fn land(
         &mut self,
         sink: usize,
         wire: Option<usize>,
