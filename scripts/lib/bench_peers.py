@@ -38,7 +38,7 @@ class Engine:
 
 
 class Mooncake(Mover):
-    """The transfer engine over TCP, timed around its batch calls, whose lists are made beforehand."""
+    """The transfer engine over TCP, timed around batch calls whose lists are made beforehand."""
 
     def __init__(self) -> None:
         self.engines: dict[str, Engine] = {}
@@ -169,7 +169,7 @@ def main() -> None:
         except (ImportError, OSError, RuntimeError, ValueError) as error:
             reply = {"Err": str(error)}
         print(json.dumps(reply), file=replies, flush=True)
-    # Mooncake's engines take a second each to shut down, and hold nothing that outlives the process.
+    # Mooncake's engines take a second each to shut down, and hold nothing that outlives us.
     os._exit(0)
 
 
