@@ -290,6 +290,15 @@ def test_params_that_ask_for_nothing_are_ignored(serve, params):
     assert isinstance(prompt.kv_transfer_params, dict | None)
 
 
+def test_params_too_deep_to_pickle_are_dropped_and_the_rest_kept(serve):
+    deep = []
+    for _ in range(5000):
+        deep = [{"a": deep}]
+    params = {"do_remote_prefill": True, TICKETS: deep, "other": deep, "block_ids": [[1, 2]]}
+    assert not serve(1).load(request("d", params))
+    assert pickle.loads(pickle.dumps(params)) == {"do_remote_prefill": True, "block_ids": [[1, 2]]}
+
+
 def test_the_fingerprint_binds_all_that_decides_the_cache():
     def image(identifier, offset):
         place = SimpleNamespace(offset=offset, length=4)

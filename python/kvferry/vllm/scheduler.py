@@ -24,6 +24,8 @@ logger = logging.getLogger("vllm.kvferry")
 
 TICKETS = "kvferry_tickets"
 _TICKET_LENGTH = 512
+# Connectors' params nest a few levels, and pickle fails at some hundreds.
+_PARAMS_DEPTH = 32
 # A prompt's samples arrive together, so few others can come between them.
 _REMEMBERED_CLAIMS = 4096
 # vLLM names the samples of request X "0_X", "1_X" and so on.
@@ -98,7 +100,11 @@ class Scheduler:
         if not isinstance(params, dict):
             # vLLM's scheduler goes on to read it as a dict.
             request.kv_transfer_params = None
-        elif params.get("do_remote_prefill"):
+            return
+        # vLLM pickles this same dict for its workers, and a failure there ends the engine.
+        for name in [name for name, value in params.items() if _too_deep(value)]:
+            del params[name]
+        if params.get("do_remote_prefill"):
             if self._engine.loads:
                 self._claim(request, _tickets(params.get(TICKETS)))
         elif params.get("do_remote_decode") and self._engine.offers:
@@ -218,3 +224,10 @@ def _tickets(value: object) -> tuple[str, ...]:
         return ()
     plausible = (isinstance(item, str) and len(item) <= _TICKET_LENGTH for item in value)
     return tuple(value) if all(plausible) else ()
+
+
+def _too_deep(value: object, levels: int = _PARAMS_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_too_deep(item, levels - 1) for item in items)
