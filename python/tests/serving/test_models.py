@@ -40,12 +40,14 @@ RECURRENT = {
 }
 # On a CPU, vLLM sets up pipeline stages only when it warms up a traced model.
 STAGES = "--pipeline-parallel-size 2 --no-enforce-eager -cc.mode=2 -cc.backend=eager"
+# With its own CPU operators, vLLM's MLA differs from transformers' and between parallel sizes.
+PLAIN_TORCH = '-cc.custom_ops=["none"]'
 EXTRAS = "--enable-prompt-embeds --enable-lora --lora-modules a={0}/a b={0}/b"
 # The model, and the options of its two servers.
 PAIRS = {
     "parallel": (LLAMA, "--tensor-parallel-size 2 --block-size 32", STAGES),
     "window": (WINDOWED, "--block-size 64", "--block-size 32"),
-    "mla": (LATENT, "", "--tensor-parallel-size 2"),
+    "mla": (LATENT, PLAIN_TORCH, f"--tensor-parallel-size 2 {PLAIN_TORCH}"),
     # vLLM's CPU kernel cannot make the checkpoints that Mamba's prefix cache needs.
     "mamba": (RECURRENT, "--no-enable-prefix-caching", "--no-enable-prefix-caching"),
     "extras": (LLAMA, EXTRAS, EXTRAS),
@@ -105,7 +107,7 @@ def test_either_server_decodes_what_the_other_prefilled(servers):
     for prefill, decode in (servers, servers[::-1]):
         for start in map(tokens, [4, 63, 64, 128, 299]):
             # The reference generates the prompt's last token, so that it goes through the kernel
-            # that decode uses for it. MLA's two CPU kernels do not agree.
+            # that decode uses for it.
             options = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
             single = decode.complete(start, max_tokens=9, cache_salt="single", **options)
             (reference,) = single["choices"]
