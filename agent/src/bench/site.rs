@@ -128,8 +128,8 @@ impl Site {
 
     /// Two namespaces joined by a veth pair and by nothing else. They have no names, so they vanish
     /// with their processes however the benchmark ends.
-    pub fn namespaces() -> Result<Sites> {
-        Self::pair(namespaces().context(
+    pub fn namespaces(congestion: Congestion) -> Result<Sites> {
+        Self::pair(namespaces(congestion).context(
             "cannot make two network namespaces, which takes iproute2, util-linux, and either root \
              or unprivileged user namespaces",
         )?)
@@ -173,7 +173,16 @@ impl Site {
     }
 }
 
-fn namespaces() -> Result<[(Process, Door, IpAddr); 2]> {
+/// Machines differ in their default, which moves the figures by a quarter.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Congestion {
+    /// Linux's default
+    Cubic,
+    /// Paces its packets, with a timer that is costly in a virtual machine
+    Bbr,
+}
+
+fn namespaces(congestion: Congestion) -> Result<[(Process, Door, IpAddr); 2]> {
     let root = nix::unistd::geteuid().is_root();
     let enter = |pid: i32, which: &[&str]| {
         let user = if root { &[][..] } else { &["--user", "--preserve-credentials"] };
@@ -195,12 +204,17 @@ fn namespaces() -> Result<[(Process, Door, IpAddr); 2]> {
 
     let sides = [(first, 1), (second, 2)]
         .map(|((node, door, _), last)| (node, door, IpAddr::from([10, 74, 70, last])));
+    let congestion = match congestion {
+        Congestion::Cubic => "cubic",
+        Congestion::Bbr => "bbr",
+    };
     for (_, door, ip) in &sides {
         // UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
         door.run("mount -t sysfs sysfs /sys")?;
         door.run(&format!("ip address add {ip}/24 dev kv"))?;
         door.run("ip link set lo up")?;
         door.run("ip link set kv up")?;
+        door.run(&format!("ip route replace 10.74.70.0/24 dev kv congctl {congestion}"))?;
     }
     // UCX skips an interface whose carrier is not up yet.
     let deadline = Instant::now() + Duration::from_secs(10);

@@ -13,7 +13,7 @@ use crate::bench::compare::{Field, Race};
 use crate::bench::lab::Lab;
 use crate::bench::report::{self, Figure, Row};
 use crate::bench::scenarios::Scenario;
-use crate::bench::site::{Host, Site};
+use crate::bench::site::{Congestion, Host, Site};
 use crate::bench::workload::{Standard, Workload};
 use crate::config::{PathChoice, TransportChoice};
 
@@ -59,6 +59,16 @@ pub struct Args {
     /// Run between two new network namespaces, joined by a veth pair with MTU 9000
     #[arg(long, group = "place")]
     namespaces: bool,
+
+    /// TCP's congestion control between the namespaces, for every mover
+    #[arg(
+        long,
+        value_name = "NAME",
+        ignore_case = true,
+        default_value = "cubic",
+        requires = "namespaces"
+    )]
+    congestion: Congestion,
 
     /// Run between two hosts through ssh, each given with its address on the network to test
     #[arg(long, value_name = "LOGIN=IP,LOGIN=IP", group = "place", value_parser = two::<Host>)]
@@ -159,7 +169,7 @@ fn measure(args: &Args, rows: &mut Vec<Row>) -> Result<()> {
     let (sites, network) = match (&args.hosts, &args.agents) {
         (Some(hosts), _) => (Site::hosts(hosts, &args.remote_dir)?, "two hosts"),
         (_, Some(_)) => (Site::loopback()?, "running agents (others on loopback)"),
-        _ if args.namespaces => (Site::namespaces()?, "two namespaces"),
+        _ if args.namespaces => (Site::namespaces(args.congestion)?, "two namespaces"),
         _ => (Site::loopback()?, "loopback"),
     };
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
