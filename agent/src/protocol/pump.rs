@@ -204,7 +204,10 @@ impl Pump {
         let slot = Slot { segment: ring.segment, index: ring.free.pop().expect("`next` saw one") };
         *ring.used_by.entry(flow.lane.0).or_default() += 1;
         let (index, slot_len) = self.borrowed.reserve(&flow.lane);
-        let capacity = flow.portion(slot_len.min(ring.slot_len));
+        let slot_len = slot_len.min(ring.slot_len);
+        // Other legs that wait for the lane overlap with this one as its own parts would.
+        let capacity =
+            if self.queues.contains_key(&flow.lane) { slot_len } else { flow.portion(slot_len) };
         let (ring, lane, ready, since) = (flow.ring, flow.lane, flow.ready, cx.now);
         self.flights
             .insert(slot, Flight { ring, leg, lane, index, capacity, ready, since, chunk: None });

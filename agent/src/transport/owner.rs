@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use kvferry::limits::HOST_SLOT_BYTES;
 use kvferry::{Error, Result, cuda};
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
@@ -22,6 +23,9 @@ use crate::topology::Placement;
 const SPIN: Duration = Duration::from_millis(2);
 /// After that it sleeps for this share of the time that it has waited.
 const SLEEP_SHARE: u32 = 16;
+/// The same if there are only short writes. They are late because their peer is busy, and more polls
+/// would only take time from the other processes.
+const SHORT_SLEEP_SHARE: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// How long a write to a lost peer keeps its memory. NIXL can neither cancel it nor time it out.
 const ABANDONED_LIFE: Duration = Duration::from_secs(60);
@@ -135,7 +139,9 @@ impl Thread {
     /// How long to wait for a command before polling again. `None` if there is nothing to poll.
     fn pause(&self) -> Option<Duration> {
         let waited = self.transfers.iter().map(|transfer| transfer.since).max()?.elapsed();
-        Some(if waited < SPIN { Duration::ZERO } else { (waited / SLEEP_SHARE).min(LONGEST_SLEEP) })
+        let all_short = self.transfers.iter().all(|transfer| transfer.what.is_short_write());
+        let share = if all_short { SHORT_SLEEP_SHARE } else { SLEEP_SHARE };
+        Some(if waited < SPIN { Duration::ZERO } else { (waited / share).min(LONGEST_SLEEP) })
     }
 
     fn obey(&mut self, command: Command) {
@@ -234,6 +240,10 @@ impl What {
             Self::Write(_, write) => write.link,
             Self::Read(_, read) => read.link,
         }
+    }
+
+    fn is_short_write(&self) -> bool {
+        matches!(self, Self::Write(_, write) if write.len <= HOST_SLOT_BYTES)
     }
 
     fn post(&self, nixl: &mut Nixl) -> Result<Option<Posted>> {
