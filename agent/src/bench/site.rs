@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::process::Process;
 use super::protocol::ToNode;
+use crate::config::display_as_typed;
 use crate::identity;
 
 /// The hidden subcommand that the benchmark's own processes run.
@@ -173,7 +174,7 @@ impl Site {
     }
 }
 
-/// Machines differ in their default, which moves the figures by a quarter.
+/// Machines differ in their default, which moves the figures by a third.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Congestion {
     /// Linux's default
@@ -181,6 +182,7 @@ pub enum Congestion {
     /// Paces its packets, with a timer that is costly in a virtual machine
     Bbr,
 }
+display_as_typed!(Congestion);
 
 fn namespaces(congestion: Congestion) -> Result<[(Process, Door, IpAddr); 2]> {
     let root = nix::unistd::geteuid().is_root();
@@ -204,10 +206,6 @@ fn namespaces(congestion: Congestion) -> Result<[(Process, Door, IpAddr); 2]> {
 
     let sides = [(first, 1), (second, 2)]
         .map(|((node, door, _), last)| (node, door, IpAddr::from([10, 74, 70, last])));
-    let congestion = match congestion {
-        Congestion::Cubic => "cubic",
-        Congestion::Bbr => "bbr",
-    };
     for (_, door, ip) in &sides {
         // UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
         door.run("mount -t sysfs sysfs /sys")?;

@@ -1,6 +1,5 @@
 //! The kinds of value that settings take, and how people write them.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
@@ -73,13 +72,14 @@ pub enum LogFormat {
 
 macro_rules! display_as_typed {
     ($($choice:ty),*) => {$(
-        impl fmt::Display for $choice {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+        impl std::fmt::Display for $choice {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(clap::ValueEnum::to_possible_value(self).ok_or(std::fmt::Error)?.get_name())
             }
         }
     )*};
 }
+pub(crate) use display_as_typed;
 display_as_typed!(TransportChoice, PathChoice, DeviceRingChoice, LogFormat);
 
 /// The address at which other agents reach this one.
