@@ -139,9 +139,12 @@ impl Thread {
     /// How long to wait for a command before polling again. `None` if there is nothing to poll.
     fn pause(&self) -> Option<Duration> {
         let waited = self.transfers.iter().map(|transfer| transfer.since).max()?.elapsed();
+        if waited < SPIN {
+            return Some(Duration::ZERO);
+        }
         let all_short = self.transfers.iter().all(|transfer| transfer.what.is_short_write());
         let share = if all_short { SHORT_SLEEP_SHARE } else { SLEEP_SHARE };
-        Some(if waited < SPIN { Duration::ZERO } else { (waited / share).min(LONGEST_SLEEP) })
+        Some((waited / share).min(LONGEST_SLEEP))
     }
 
     fn obey(&mut self, command: Command) {
