@@ -48,7 +48,7 @@ pub mod wire;
 pub use client::{
     Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions, default_socket_path,
 };
-pub use copy::{ChunkedPrefillPageMetadata, Stream};
+pub use copy::{ChunkedPrefillPageMetadata, Event, Stream};
 pub use engine::{OfferEnd, Path, PullStats};
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub use geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};

@@ -6,8 +6,9 @@ use std::time::Duration;
 pub const HOST_SLOT_BYTES: usize = 2 << 20;
 /// A worker's host send slots. One peer may use half, so that a frozen one starves no other.
 pub const HOST_SEND_SLOTS: usize = 16;
-/// A device slot is large because processes that share a GPU pay a context switch for each.
-pub const DEVICE_SLOT_BYTES: usize = 64 << 20;
+/// Processes that share a GPU pay a context switch for each slot, so a device slot is as large as
+/// [`WORKER_DEVICE_BYTES`] allows.
+pub const DEVICE_SLOT_BYTES: usize = 6 << 20;
 /// A worker's device send slots.
 pub const DEVICE_SEND_SLOTS: usize = 4;
 /// Slots in a receive segment: one each for the gather, the wire and the scatter, and one to spare.
@@ -16,6 +17,15 @@ pub const SEGMENT_SLOTS: usize = 4;
 pub const HOST_SEGMENTS: usize = 32;
 /// A worker's device receive segments. Further source pools take turns.
 pub const DEVICE_SEGMENTS: usize = 4;
+/// The most GPU memory that a worker costs by default. Its device ring takes 120 MiB, and the rest
+/// allows for the library's kernels and block tables.
+pub const WORKER_DEVICE_BYTES: usize = 128 << 20;
+const _: () = assert!(
+    (DEVICE_SEND_SLOTS + DEVICE_SEGMENTS * SEGMENT_SLOTS) * DEVICE_SLOT_BYTES < WORKER_DEVICE_BYTES
+);
+/// What to leave for the agent's CUDA context on a GPU that has device rings. It is an allowance:
+/// the driver decides, and is known to take 300 to 500 MB.
+pub const CONTEXT_BYTES: usize = 640 << 20;
 /// No slot is smaller, so one token of one head may be this large.
 pub const SMALLEST_SLOT_BYTES: usize = 64 << 10;
 /// Bounds a slot's description, and the work of one kernel launch.

@@ -1,17 +1,14 @@
 //! Runs the engine's copy jobs.
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::segment::Segment;
 use super::shared::{Shared, State};
 use crate::copy::{self, DeviceCopier, Direction};
-use crate::cuda;
 use crate::engine::Job;
 use crate::error::{ErrorKind, Result};
 
@@ -37,62 +34,87 @@ pub(super) fn spawn(shared: &Arc<Shared>, count: usize) -> Result<()> {
 }
 
 fn run(shared: &Shared) {
-    let mut copier = Copier::default();
     let mut state = shared.state.lock();
     while !state.closed {
-        if !copier.run_next(shared, &mut state) {
+        if !run_next(shared, &mut state) {
             shared.jobs.wait(&mut state);
         }
     }
 }
 
-/// One thread's CUDA streams.
-#[derive(Default)]
-pub(super) struct Copier(HashMap<u32, DeviceCopier>);
-
-impl Copier {
-    /// Runs one job with the lock released, if there is one.
-    pub fn run_next(&mut self, shared: &Shared, state: &mut MutexGuard<'_, State>) -> bool {
-        let job = state.engine.poll_job(Instant::now());
-        let found = job.is_some();
-        if let Some(job) = job {
-            let unknown =
-                || Err(ErrorKind::Protocol.because("the agent named a ring that it never shared"));
-            let segment = state.segments.get(&job.slot.segment).map_or_else(unknown, Clone::clone);
-            let checksum = MutexGuard::unlocked(state, || self.copy(&job, &*segment?));
-            state.engine.finish_job(Instant::now(), job, checksum);
-        }
-        shared.publish(state);
-        found
+/// Runs one job with the lock released, if there is one.
+pub(super) fn run_next(shared: &Shared, state: &mut MutexGuard<'_, State>) -> bool {
+    let State { engine, segments, .. } = &mut **state;
+    let mapped = |id| segments.get(&id).is_none_or(|mapping| mapping.get().is_some());
+    let job = engine.poll_job_in(Instant::now(), mapped);
+    let found = job.is_some();
+    if let Some(job) = job {
+        let mapping = segments.get(&job.slot.segment).cloned();
+        let checksum =
+            MutexGuard::unlocked(state, || match mapping.as_ref().and_then(|it| it.get()) {
+                Some(segment) => {
+                    copy(&job, segment.as_ref().map_err(Clone::clone)?, &shared.copiers)
+                }
+                None => {
+                    Err(ErrorKind::Protocol.because("the agent named a ring that it never shared"))
+                }
+            });
+        state.engine.finish_job(Instant::now(), job, checksum);
     }
+    shared.publish(state);
+    found
+}
 
-    fn copy(&mut self, job: &Job, segment: &Segment) -> Result<u64> {
-        let sequence = &job.sequence;
-        let slot = segment.address(job.slot.index, job.len, sequence.layout.device)?;
-        let Some(device) = sequence.layout.device else {
-            // SAFETY: `address` has checked that `job.len` bytes at `slot` are mapped host memory.
-            return Ok(unsafe { job.copy_on_host(slot) });
-        };
-        let copier = match self.0.entry(device) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(DeviceCopier::new(device)?),
-        };
+fn copy(job: &Job, segment: &Segment, copiers: &Copiers) -> Result<u64> {
+    let sequence = &job.sequence;
+    let slot = segment.address(job.slot.index, job.len, sequence.layout.device)?;
+    let Some(device) = sequence.layout.device else {
+        // SAFETY: `address` has checked that `job.len` bytes at `slot` are mapped host memory.
+        return Ok(unsafe { job.copy_on_host(slot) });
+    };
+    copiers.with(device, |copier| {
         if segment.is_on_device() && job.direction() == Direction::Scatter {
-            cuda::flush_remote_writes(device)?;
+            copier.gpu().flush_remote_writes()?;
         }
         let (tables, in_host) = (&sequence.blocks.0, !segment.is_on_device());
         // SAFETY: as for `copy_on_host`, with the slot and the pool both reachable from `device`.
         unsafe {
-            copier.copy(
-                job.direction(),
-                &job.tiles,
-                tables,
-                &sequence.on_device,
-                slot,
-                in_host,
-                job.checksum.seed,
-            )
+            copier.copy(job.direction(), &job.tiles, tables, slot, in_host, job.checksum.seed)
         }
+    })
+}
+
+/// For each GPU that has had a pool, one copier for each copy thread.
+#[derive(Default)]
+pub(super) struct Copiers {
+    idle: Mutex<Vec<DeviceCopier>>,
+    devices: Mutex<Vec<u32>>,
+}
+
+impl Copiers {
+    /// Makes the GPU's copiers, unless it has them.
+    pub fn add(&self, device: u32, threads: usize) -> Result<()> {
+        let mut devices = self.devices.lock();
+        if !devices.contains(&device) {
+            let made = (0..threads).map(|_| DeviceCopier::new(device));
+            let made = made.collect::<Result<Vec<_>>>()?;
+            self.idle.lock().extend(made);
+            devices.push(device);
+        }
+        Ok(())
+    }
+
+    /// Frees them, once the threads have ended.
+    pub fn clear(&self) {
+        self.idle.lock().clear();
+    }
+
+    fn with<T>(&self, device: u32, work: impl FnOnce(&mut DeviceCopier) -> T) -> T {
+        let found = self.idle.lock().extract_if(.., |idle| idle.gpu().ordinal == device).next();
+        let mut copier = found.expect("a pool is registered only once each thread has a copier");
+        let outcome = work(&mut copier);
+        self.idle.lock().push(copier);
+        outcome
     }
 }
 

@@ -1,13 +1,16 @@
-//! Steps that wait for the caller's GPU work.
+//! Steps that wait for the caller's GPU work, and the thread that watches it.
 //!
 //! A queued kernel cannot be withdrawn, so the library takes no slot and launches nothing until the
 //! work before it has finished.
 
 use std::time::{Duration, Instant};
 
-use super::shared::State;
+use parking_lot::MutexGuard;
+
+use super::shared::{Shared, State};
 use crate::copy::Fence;
 use crate::engine::{Mark, OfferEnd, OfferId, PullId};
+use crate::error::Result;
 
 /// CUDA has no descriptor to sleep on. Polls start quick, for work that is nearly done, and back off
 /// to a small share of a core for a long prefill.
@@ -19,54 +22,59 @@ pub(super) enum Gated {
     Start(PullId),
 }
 
-#[derive(Default)]
-pub(super) struct Fences {
-    pending: Vec<(Fence, Gated)>,
-    /// The next poll, and the pause before it.
-    next: Option<(Instant, Duration)>,
-}
-
-impl Fences {
-    pub fn next_poll(&self) -> Option<Instant> {
-        self.next.map(|(at, _)| at)
-    }
-}
-
 impl State {
-    /// Takes `step` once the fence has passed; a host pool has none.
-    pub fn after(&mut self, fence: Option<Fence>, step: Gated) {
-        match fence {
-            Some(fence) if !matches!(fence.is_done(), Ok(true)) => {
-                self.fences.pending.push((fence, step));
-                self.fences.next = Some((Instant::now() + POLLS[0], POLLS[0]));
-            }
-            _ => self.take(step),
+    /// Takes `step` once the fence has passed, or now if there is none. The fence stays with the
+    /// caller until this, so that a call which is refused destroys it outside the lock.
+    pub fn after(&mut self, fence: &mut Option<Fence>, step: Gated) {
+        match fence.take() {
+            Some(fence) => self.fences.push((fence, step)),
+            None => self.take(step, Ok(())),
         }
     }
 
-    pub fn poll_fences(&mut self, now: Instant) {
-        let Some((_, pause)) = self.fences.next.filter(|(at, _)| *at <= now) else { return };
-        for (fence, step) in std::mem::take(&mut self.fences.pending) {
-            let wanted = match step {
-                Gated::Ready(id, _) => self.offers.contains_key(&id),
-                Gated::Start(id) => self.pulls.contains_key(&id),
-            };
-            match (fence.is_done(), step) {
-                _ if !wanted => {}
-                (Ok(true), _) => self.take(step),
-                (Ok(false), _) => self.fences.pending.push((fence, step)),
-                (Err(_), Gated::Ready(id, _)) => self.engine.end_offer(id, OfferEnd::DeviceFailed),
-                (Err(error), Gated::Start(id)) => self.engine.end_pull(now, id, error),
-            }
+    fn take(&mut self, step: Gated, work: Result<()>) {
+        match (step, work) {
+            (Gated::Ready(id, mark), Ok(())) => self.engine.mark_ready(id, mark),
+            (Gated::Ready(id, _), Err(_)) => self.engine.end_offer(id, OfferEnd::DeviceFailed),
+            (Gated::Start(id), Ok(())) => self.engine.start_pull(Instant::now(), id),
+            (Gated::Start(id), Err(error)) => self.engine.end_pull(Instant::now(), id, error),
         }
-        let pause = (pause + pause / 4).min(POLLS[1]);
-        self.fences.next = (!self.fences.pending.is_empty()).then(|| (now + pause, pause));
     }
 
-    fn take(&mut self, step: Gated) {
+    fn wants(&self, step: Gated) -> bool {
         match step {
-            Gated::Ready(id, mark) => self.engine.mark_ready(id, mark),
-            Gated::Start(id) => self.engine.start_pull(Instant::now(), id),
+            Gated::Ready(id, _) => self.offers.contains_key(&id),
+            Gated::Start(id) => self.pulls.contains_key(&id),
+        }
+    }
+}
+
+/// Polls with the lock released, since the driver can hold any call up while it frees memory.
+pub(super) fn run(shared: &Shared) {
+    let (mut watched, mut pause) = (Vec::new(), POLLS[0]);
+    let mut state = shared.state.lock();
+    while !state.closed {
+        pause = if state.fences.is_empty() { (pause + pause / 4).min(POLLS[1]) } else { POLLS[0] };
+        watched.append(&mut state.fences);
+        let unwanted: Vec<_> = watched.extract_if(.., |(_, step)| !state.wants(*step)).collect();
+        let passed = MutexGuard::unlocked(&mut state, || {
+            drop(unwanted);
+            let mut passed = Vec::new();
+            watched.retain_mut(|(fence, step)| {
+                let done = fence.is_done();
+                let waiting = done == Ok(false);
+                passed.extend((!waiting).then(|| (*step, done.map(drop))));
+                waiting
+            });
+            passed
+        });
+        passed.into_iter().for_each(|(step, work)| state.take(step, work));
+        shared.publish(&mut state);
+        if state.fences.is_empty() && !state.closed {
+            match watched.is_empty() {
+                true => shared.fences.wait(&mut state),
+                false => _ = shared.fences.wait_for(&mut state, pause),
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The handles that a worker holds, and the threads that drive the [`Engine`](crate::engine) for them.
 
+mod chores;
 mod copier;
 mod fences;
 mod offer;
@@ -73,7 +74,8 @@ impl Client {
     }
 
     /// Registers a KV cache: for each layer its planes, such as K and V or MLA's one latent. The cost
-    /// does not grow with the number of blocks. Cancel safe.
+    /// does not grow with the number of blocks. For a pool on a GPU, this also loads the kernels and
+    /// takes all the GPU memory that transfers will need. Cancel safe.
     pub async fn register<L: IntoIterator<Item = Plane>>(
         &self,
         layers: impl IntoIterator<Item = L>,
@@ -103,11 +105,12 @@ impl Client {
         self.shared().check_process()?;
         let layers = layers.into_iter().map(|planes| planes.into_iter().collect()).collect();
         let layout = Arc::new(Layout::new(layers, options)?);
+        crate::cuda::check_memory(layout.device, layout.extents())?;
         let id = PoolId(u64::from_le_bytes(random()));
         let registration = Registration::new(layout.clone(), options.direct)?;
         let outcome = registration.outcome.clone();
         if layout.device.is_some() {
-            copier::spawn(&self.0.0, copier::DEVICE_THREADS)?;
+            self.0.0.start_gpu_threads()?;
         }
         self.shared().with(|state| state.register(id, registration))??;
         let handle = pool::Handle {

@@ -31,13 +31,13 @@ impl Offer {
     /// Lets more of an offer made with [`ready(false)`](crate::OfferOptions::ready) be read, and
     /// restarts its lease. A step that is refused changes nothing, and after the end this does nothing.
     pub fn advance(&self, step: Advance) -> Result<()> {
-        let fence = self.pool.fence(step.stream)?;
+        let mut fence = self.pool.fence(step.after)?;
         self.pool.shared().with(|state| {
             let Advance { tokens, layers, blocks, .. } = &step;
             let mark =
                 state.engine.advance(Instant::now(), self.id, *tokens, *layers, blocks.as_ref())?;
             if let Some(mark) = mark {
-                state.after(fence, Gated::Ready(self.id, mark));
+                state.after(&mut fence, Gated::Ready(self.id, mark));
             }
             Ok(())
         })?

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Blocks, Key, Stream};
+use crate::copy::After;
+use crate::{Blocks, Event, Key, Stream};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 pub(super) const DEFAULT_MAX_LEASE: Duration = Duration::from_secs(900);
@@ -16,7 +17,7 @@ pub struct OfferOptions {
     pub(super) max_lease: Option<Duration>,
     pub(super) ready: bool,
     pub(super) key: Option<Key>,
-    pub(super) stream: Option<Stream>,
+    pub(super) after: After,
 }
 
 impl Default for OfferOptions {
@@ -27,7 +28,7 @@ impl Default for OfferOptions {
             max_lease: None,
             ready: true,
             key: None,
-            stream: None,
+            after: After::Context,
         }
     }
 }
@@ -61,9 +62,15 @@ impl OfferOptions {
     }
 
     /// The CUDA stream that fills the blocks. Without one, the offer waits for all work queued in the
-    /// device's context.
+    /// device's context, which CUDA does not allow while a graph is being captured.
     pub fn stream(self, stream: Stream) -> Self {
-        Self { stream: Some(stream), ..self }
+        Self { after: After::Stream(stream), ..self }
+    }
+
+    /// An event recorded after the work that fills the blocks, in place of a stream. Later work on the
+    /// same stream then does not delay the offer.
+    pub fn event(self, event: Event) -> Self {
+        Self { after: After::Event(event), ..self }
     }
 }
 
@@ -75,7 +82,7 @@ pub struct Advance {
     pub(super) tokens: Option<usize>,
     pub(super) layers: Option<usize>,
     pub(super) blocks: Option<Blocks>,
-    pub(super) stream: Option<Stream>,
+    pub(super) after: After,
 }
 
 impl Advance {
@@ -96,7 +103,12 @@ impl Advance {
 
     /// As [`OfferOptions::stream`].
     pub fn stream(self, stream: Stream) -> Self {
-        Self { stream: Some(stream), ..self }
+        Self { after: After::Stream(stream), ..self }
+    }
+
+    /// As [`OfferOptions::event`].
+    pub fn event(self, event: Event) -> Self {
+        Self { after: After::Event(event), ..self }
     }
 }
 
@@ -109,7 +121,7 @@ pub struct PullOptions {
     pub(super) skip_tokens: usize,
     pub(super) timeout: Duration,
     pub(super) priority: i8,
-    pub(super) stream: Option<Stream>,
+    pub(super) after: After,
 }
 
 impl Default for PullOptions {
@@ -120,7 +132,7 @@ impl Default for PullOptions {
             skip_tokens: 0,
             timeout: DEFAULT_WAIT,
             priority: 0,
-            stream: None,
+            after: After::Context,
         }
     }
 }
@@ -152,8 +164,13 @@ impl PullOptions {
     }
 
     /// The CUDA stream that last used the blocks. Without one, the pull waits for all work queued in
-    /// the device's context.
+    /// the device's context, which CUDA does not allow while a graph is being captured.
     pub fn stream(self, stream: Stream) -> Self {
-        Self { stream: Some(stream), ..self }
+        Self { after: After::Stream(stream), ..self }
+    }
+
+    /// An event recorded after the last work that can touch the blocks, in place of a stream.
+    pub fn event(self, event: Event) -> Self {
+        Self { after: After::Event(event), ..self }
     }
 }

@@ -7,13 +7,13 @@ use super::fences::Gated;
 use super::options::DEFAULT_MAX_LEASE;
 use super::shared::Shared;
 use super::{Client, Offer, OfferOptions, Pull, PullOptions};
-use crate::copy::Fence;
+use crate::copy::{After, Fence};
 use crate::engine::{Mark, NewOffer, NewPull};
 use crate::error::Result;
 use crate::geometry::Shard;
 use crate::wire::PoolId;
 use crate::wire::ticket::Ticket;
-use crate::{Blocks, Key, PoolAddress, Stream};
+use crate::{Blocks, Key, PoolAddress};
 
 /// A worker's KV cache, registered with its agent. Clones share it.
 ///
@@ -45,7 +45,7 @@ impl Pool {
         tokens: usize,
         options: OfferOptions,
     ) -> Result<Offer> {
-        let OfferOptions { fingerprint, lease, max_lease, ready, key, stream } = options;
+        let OfferOptions { fingerprint, lease, max_lease, ready, key, after } = options;
         let key = key.unwrap_or_else(Key::random);
         let max_lease = max_lease.unwrap_or(DEFAULT_MAX_LEASE.max(lease));
         let new = NewOffer {
@@ -58,11 +58,11 @@ impl Pool {
             complete: ready,
         };
         let ticket = crate::ticket(&self.address()?, &key);
-        let fence = if ready { self.fence(stream)? } else { None };
+        let mut fence = if ready { self.fence(after)? } else { None };
         let (id, ending) = self.shared().with(|state| {
             let id = state.engine.offer(Instant::now(), self.0.id, new)?;
             if ready {
-                state.after(fence, Gated::Ready(id, Mark { tokens, layers: self.layers() }));
+                state.after(&mut fence, Gated::Ready(id, Mark { tokens, layers: self.layers() }));
             }
             Result::<_>::Ok((id, state.offers.entry(id).or_default().clone()))
         })??;
@@ -80,7 +80,7 @@ impl Pool {
         blocks: impl Into<Blocks>,
         options: PullOptions,
     ) -> Result<Pull> {
-        let PullOptions { tokens, fingerprint, skip_tokens, timeout, priority, stream } = options;
+        let PullOptions { tokens, fingerprint, skip_tokens, timeout, priority, after } = options;
         let tickets = Ticket::parse_all(tickets)?;
         let new = NewPull {
             tickets,
@@ -91,10 +91,10 @@ impl Pool {
             timeout,
             priority,
         };
-        let fence = if tokens == Some(skip_tokens) { None } else { self.fence(stream)? };
+        let mut fence = if tokens == Some(skip_tokens) { None } else { self.fence(after)? };
         let (id, progress) = self.shared().with(|state| {
             let id = state.engine.pull(Instant::now(), self.0.id, new)?;
-            state.after(fence, Gated::Start(id));
+            state.after(&mut fence, Gated::Start(id));
             Result::<_>::Ok((id, state.pulls.entry(id).or_default().clone()))
         })??;
         Ok(Pull { pool: self.clone(), id, progress })
@@ -114,10 +114,12 @@ impl Pool {
         self.0.shard.layers.len()
     }
 
-    /// Marks the GPU work that has to finish before the blocks are touched.
-    pub(super) fn fence(&self, stream: Option<Stream>) -> Result<Option<Fence>> {
+    /// Marks the GPU work that has to finish before the blocks are touched, unless it has.
+    pub(super) fn fence(&self, after: After) -> Result<Option<Fence>> {
         self.shared().check_process()?;
-        self.0.device.map(|device| Fence::record(device, stream)).transpose()
+        let Some(device) = self.0.device else { return Ok(None) };
+        let mut fence = Fence::record(device, after)?;
+        Ok((fence.is_done() != Ok(true)).then_some(fence))
     }
 }
 

@@ -1,4 +1,6 @@
 //! The client's own thread: it connects, reads the agent's messages, keeps time and sends heartbeats.
+//!
+//! It never calls CUDA, where a long kernel could hold it up until the agent took the worker for dead.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -8,15 +10,16 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::MutexGuard;
 
-use super::copier::Copier;
-use super::segment::Segment;
+use super::chores::Chore;
+use super::copier;
+use super::segment::{Announced, Mapping};
 use super::shared::{Link, Shared, State};
 use crate::error::{Error, ErrorKind, Result};
 use crate::fork::Socket;
 use crate::limits::{HEARTBEAT, SILENCE};
-use crate::wire::Hello;
 use crate::wire::local::{Memory, ToAgent, ToWorker};
 use crate::wire::socket::{Incoming, Outgoing};
+use crate::wire::{Hello, SegmentId};
 
 /// A failed connect costs microseconds, so a restarted agent can be found this soon.
 const RECONNECT: Duration = Duration::from_millis(100);
@@ -41,9 +44,10 @@ pub(super) fn run(shared: &Shared) {
         }
         state.link = None;
         state.engine.disconnected(Instant::now());
+        let State { segments, chores, answers, .. } = &mut *state;
+        segments.drain().for_each(|(_, mapping)| chores.retire(mapping));
+        answers.clear();
         shared.publish(&mut state);
-        let segments = std::mem::take(&mut state.segments);
-        MutexGuard::unlocked(&mut state, || drop(segments));
 
         if shared.connected.peek(|first| first.is_none()) {
             return shared.connected.set(Some(Err(error)));
@@ -78,7 +82,6 @@ struct Connection<'a> {
     shared: &'a Shared,
     socket: Arc<Socket>,
     incoming: Incoming,
-    copier: Copier,
     greeted: bool,
     heard: Instant,
     beat: Instant,
@@ -92,12 +95,10 @@ impl<'a> Connection<'a> {
         let mut outgoing = Outgoing::default();
         outgoing.push(&Hello::default(), None);
         state.link = Some(Link { socket: socket.clone(), outgoing });
-        let (incoming, copier) = Default::default();
         Self {
             shared,
             socket,
-            incoming,
-            copier,
+            incoming: Incoming::default(),
             greeted: false,
             heard: now,
             beat: now,
@@ -132,7 +133,6 @@ impl<'a> Connection<'a> {
 
             let now = Instant::now();
             state.engine.handle_timeout(now);
-            state.poll_fences(now);
             if let Some(link) = state.link.as_mut().filter(|_| now >= self.beat) {
                 link.outgoing.push(&ToAgent::Heartbeat, None);
                 self.beat = now + HEARTBEAT;
@@ -152,16 +152,16 @@ impl<'a> Connection<'a> {
                 } else {
                     PollFlags::POLLIN
                 };
-                let until = state.next_wake().map_or(self.beat, |due| due.min(self.beat));
+                let until = state.engine.poll_timeout().map_or(self.beat, |due| due.min(self.beat));
                 sleep(self.shared, state, Some(PollFd::new(self.socket.as_fd(), interest)), until);
             }
         }
     }
 
     /// Sets the waiting jobs going, and says whether there may be more for this thread to do.
-    fn copy(&mut self, state: &mut Guard<'_>) -> bool {
+    fn copy(&self, state: &mut Guard<'_>) -> bool {
         if state.copy_threads == 0 {
-            return self.copier.run_next(self.shared, state)
+            return copier::run_next(self.shared, state)
                 && (state.engine.has_jobs() || state.closed);
         }
         self.shared.publish(state);
@@ -205,19 +205,32 @@ impl<'a> Connection<'a> {
                 ToWorker::Segment { id, memory, gpu, slots, slot_len } => {
                     let fd =
                         if memory == Memory::Host { self.incoming.fds.pop_front() } else { None };
-                    let map =
-                        || Segment::map(&memory, fd, gpu.as_ref(), slots, slot_len).map(Arc::new);
-                    let segment = MutexGuard::unlocked(state, map);
-                    state.segments.insert(id, segment);
+                    map(state, id, Announced { memory, fd, gpu, slots, slot_len });
                 }
-                ToWorker::Unmap { id } => {
-                    let segment = state.segments.remove(&id);
-                    MutexGuard::unlocked(state, || drop(segment));
+                ToWorker::Unmap { id } => unmap(state, id),
+                ToWorker::Registered { pool, outcome } => {
+                    state.answers.push((pool, outcome));
+                    state.take_answers()?;
                 }
-                ToWorker::Registered { pool, outcome } => state.registered(pool, outcome)?,
                 message => state.engine.handle(Instant::now(), message),
             }
         }
-        Ok(())
+        state.take_answers()
+    }
+}
+
+fn map(state: &mut Guard<'_>, id: SegmentId, segment: Announced) {
+    let mapping = Arc::new(Mapping::new());
+    unmap(state, id);
+    state.segments.insert(id, mapping.clone());
+    match segment.gpu {
+        Some(_) => state.chores.queue.push_back(Chore::Map(segment, mapping)),
+        None => MutexGuard::unlocked(state, || _ = mapping.set(segment.map())),
+    }
+}
+
+fn unmap(state: &mut State, id: SegmentId) {
+    if let Some(mapping) = state.segments.remove(&id) {
+        state.chores.retire(mapping);
     }
 }

@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::chores::Chore;
 use super::shared::{Outcome, State};
 use crate::error::{ErrorKind, Result};
 use crate::geometry::{Layout, Region};
@@ -11,10 +12,16 @@ use crate::wire::local::{Gpu, Memory, ToAgent};
 use crate::wire::{PoolId, SegmentId};
 use crate::{DeviceStorage, HostStorage, cuda};
 
+/// The pool's send slots, and whether it can take the direct path.
+pub(super) type Answer = Result<(SegmentId, bool)>;
+
 pub(super) struct Registration {
     layout: Arc<Layout>,
-    direct: bool,
+    /// For the direct path, how the agent reaches each of the layout's regions.
+    shares: Vec<Memory>,
     gpu: Option<Gpu>,
+    /// Whether the GPU's kernels are loaded, if there is one.
+    prepared: bool,
     /// Why this process cannot use a ring on the GPU.
     host_ring: Option<String>,
     /// The first registration's outcome.
@@ -30,7 +37,9 @@ impl Registration {
             })
         };
         let gpu = layout.device.map(gpu).transpose()?;
-        Ok(Self { layout, direct, gpu, host_ring: None, outcome: Arc::default() })
+        let shares = layout.regions.iter().filter(|_| direct).map(share).collect::<Result<_>>()?;
+        let prepared = gpu.is_none();
+        Ok(Self { layout, shares, gpu, prepared, host_ring: None, outcome: Arc::default() })
     }
 
     pub fn answer(&self, answer: Result<()>) {
@@ -41,40 +50,51 @@ impl Registration {
     }
 
     fn messages(&self, pool: PoolId) -> Result<Vec<(ToAgent, Option<OwnedFd>)>> {
-        let shared = self.layout.regions.iter().filter(|_| self.direct).map(share);
+        let shared = self.shares.iter().zip(&self.layout.regions).map(|(memory, region)| {
+            let fd = region.owner.downcast_ref().and_then(HostStorage::fd);
+            let fd = fd.map(|fd| fd.try_clone_to_owned()).transpose().map_err(|cause| {
+                ErrorKind::Limit.because(format!("cannot share the pool: {cause}"))
+            })?;
+            Ok((ToAgent::Share { memory: memory.clone(), len: region.len as u64 }, fd))
+        });
         let register =
             ToAgent::Register { pool, gpu: self.gpu.clone(), host_ring: self.host_ring.clone() };
         shared.chain([Ok((register, None))]).collect()
     }
 }
 
-fn share(region: &Region) -> Result<(ToAgent, Option<OwnedFd>)> {
-    let message = |memory| ToAgent::Share { memory, len: region.len as u64 };
+fn share(region: &Region) -> Result<Memory> {
     let whole = |addr: usize, len: usize| (addr, len) == (region.addr, region.len);
     use crate::MemoryDescriptor as _;
     if let Some(storage) =
         region.owner.downcast_ref::<DeviceStorage>().filter(|s| whole(s.addr(), s.size()))
     {
-        return Ok((message(Memory::Device(storage.ipc_handle()?)), None));
+        return Ok(Memory::Device(storage.ipc_handle()?));
     }
     let storage = region.owner.downcast_ref::<HostStorage>().filter(|s| whole(s.addr(), s.size()));
-    let fd = storage.and_then(HostStorage::fd).ok_or_else(|| {
+    storage.and_then(HostStorage::fd).map(|_| Memory::Host).ok_or_else(|| {
         ErrorKind::InvalidLayout.because(
             "a direct pool must lie in shareable HostStorage or in DeviceStorage; \
              allocate it there, or leave direct off",
         )
-    })?;
-    let fd = fd.try_clone_to_owned();
-    let fd =
-        fd.map_err(|cause| ErrorKind::Limit.because(format!("cannot share the pool: {cause}")))?;
-    Ok((message(Memory::Host), Some(fd)))
+    })
 }
 
 impl State {
     pub fn register(&mut self, id: PoolId, registration: Registration) -> Result<()> {
         self.engine.agent()?;
+        self.chores.queue.extend(registration.layout.device.map(|gpu| Chore::Prepare(id, gpu)));
         self.pools.insert(id, registration);
         self.send_registration(id).inspect_err(|_| drop(self.pools.remove(&id)))
+    }
+
+    /// The pool's GPU is ready, or cannot be made so.
+    pub fn prepared(&mut self, id: PoolId, outcome: Result<()>) {
+        let Some(registration) = self.pools.get_mut(&id) else { return };
+        registration.prepared = outcome.is_ok();
+        if let Err(error) = outcome.and_then(|()| self.send_registration(id)) {
+            self.pools[&id].answer(Err(error));
+        }
     }
 
     pub fn register_again(&mut self) -> Result<()> {
@@ -83,7 +103,11 @@ impl State {
     }
 
     fn send_registration(&mut self, id: PoolId) -> Result<()> {
-        if let (Some(link), Some(registration)) = (&mut self.link, self.pools.get(&id)) {
+        // A link that has not been welcomed yet will register every pool when it is.
+        let link = self.link.as_mut().filter(|_| self.engine.agent().is_ok());
+        if let (Some(link), Some(registration)) =
+            (link, self.pools.get(&id).filter(|it| it.prepared))
+        {
             for (message, fd) in registration.messages(id)? {
                 link.outgoing.push(&message, fd);
             }
@@ -91,12 +115,21 @@ impl State {
         Ok(())
     }
 
-    /// Takes the agent's answer. An error means that a pool in use was lost, and the connection must
-    /// start over.
-    pub fn registered(&mut self, id: PoolId, answer: Result<(SegmentId, bool)>) -> Result<()> {
+    /// Takes the agent's answers, once every segment is mapped. An error means that a pool in use was
+    /// lost, and the connection must start over.
+    pub fn take_answers(&mut self) -> Result<()> {
+        if self.answers.is_empty() || self.segments.values().any(|mapping| mapping.get().is_none())
+        {
+            return Ok(());
+        }
+        let answers = std::mem::take(&mut self.answers);
+        answers.into_iter().try_for_each(|(id, answer)| self.registered(id, answer))
+    }
+
+    fn registered(&mut self, id: PoolId, answer: Answer) -> Result<()> {
         let Some(registration) = self.pools.get_mut(&id) else { return Ok(()) };
-        let unmapped =
-            answer.as_ref().ok().and_then(|(ring, _)| self.segments.get(ring)?.clone().err());
+        let ring = answer.as_ref().ok().and_then(|(ring, _)| self.segments.get(ring)?.get());
+        let unmapped = ring.and_then(|ring| ring.as_ref().err().cloned());
         if let (Some(error), Some(_), None) =
             (&unmapped, &registration.gpu, &registration.host_ring)
         {
@@ -115,7 +148,10 @@ impl State {
         if in_use { outcome } else { Ok(()) }
     }
 
-    pub fn unregister(&mut self, id: PoolId) -> Option<Registration> {
-        self.pools.remove(&id).inspect(|_| self.engine.remove_pool(Instant::now(), id))
+    /// Returns the pool's memory, unless a copy that is running still holds it too.
+    pub fn unregister(&mut self, id: PoolId) -> Option<Layout> {
+        let Registration { layout, .. } = self.pools.remove(&id)?;
+        self.engine.remove_pool(Instant::now(), id);
+        Arc::try_unwrap(layout).map_err(|layout| self.chores.retire(layout)).ok()
     }
 }

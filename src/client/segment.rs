@@ -1,10 +1,23 @@
 //! The agent's slots, mapped into this process.
 
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 
 use crate::error::{ErrorKind, Result, ensure};
 use crate::wire::local::{Gpu, Memory};
 use crate::{DeviceStorage, HostStorage, MemoryDescriptor, PinnedStorage, cuda};
+
+/// A segment as the agent describes it.
+pub(super) struct Announced {
+    pub memory: Memory,
+    pub fd: Option<OwnedFd>,
+    pub gpu: Option<Gpu>,
+    pub slots: u32,
+    pub slot_len: usize,
+}
+
+/// Empty while the segment is being mapped.
+pub(super) type Mapping = OnceLock<Result<Segment>>;
 
 #[derive(Debug)]
 pub(super) struct Segment {
@@ -21,14 +34,9 @@ enum Storage {
     Device(DeviceStorage),
 }
 
-impl Segment {
-    pub fn map(
-        memory: &Memory,
-        fd: Option<OwnedFd>,
-        gpu: Option<&Gpu>,
-        slots: u32,
-        slot_len: usize,
-    ) -> Result<Self> {
+impl Announced {
+    pub fn map(self) -> Result<Segment> {
+        let Self { memory, fd, gpu, slots, slot_len } = self;
         let nonsense = || ErrorKind::Protocol.because("the agent sent slots that cannot be mapped");
         let len = slot_len.checked_mul(slots as usize).ok_or_else(nonsense)?;
         let device = gpu.map(|gpu| cuda::ordinal_of(gpu.uuid).ok_or_else(nonsense)).transpose()?;
@@ -38,13 +46,15 @@ impl Segment {
                 Storage::Pinned(PinnedStorage::pin(HostStorage::import(fd, len)?, device)?)
             }
             (Memory::Device(handle), _, Some(device)) => {
-                Storage::Device(DeviceStorage::import(*handle, len, device)?)
+                Storage::Device(DeviceStorage::import(handle, len, device)?)
             }
             _ => return Err(nonsense()),
         };
-        Ok(Self { storage, slots, slot_len })
+        Ok(Segment { storage, slots, slot_len })
     }
+}
 
+impl Segment {
     /// Where the first `len` bytes of a slot are, for the CPU or for the pool's GPU.
     pub fn address(&self, index: u32, len: usize, device: Option<u32>) -> Result<usize> {
         ensure!(

@@ -9,13 +9,16 @@ use std::time::Instant;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::{Condvar, Mutex};
 
-use super::fences::Fences;
+use super::chores::{self, Chores};
+use super::copier::Copiers;
+use super::fences::{self, Gated};
 use super::offer::Ending;
 use super::pull::Progress;
-use super::registry::Registration;
-use super::segment::Segment;
+use super::registry::{Answer, Registration};
+use super::segment::Mapping;
 use super::watch::Watch;
 use super::{copier, reactor};
+use crate::copy::Fence;
 use crate::engine::{Engine, Event, OfferId, PullId};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::fork::{self, Socket};
@@ -35,6 +38,12 @@ pub(super) struct Shared {
     pub wake: EventFd,
     /// Wakes the copy threads.
     pub jobs: Condvar,
+    /// Wakes the thread that watches fences.
+    pub fences: Condvar,
+    /// Wakes the thread that does chores.
+    pub chores: Condvar,
+    pub copiers: Copiers,
+    has_gpu_threads: Mutex<bool>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
     generation: u64,
 }
@@ -42,11 +51,15 @@ pub(super) struct Shared {
 pub(super) struct State {
     pub engine: Engine,
     pub link: Option<Link>,
-    pub segments: HashMap<SegmentId, Result<Arc<Segment>>>,
+    pub segments: HashMap<SegmentId, Arc<Mapping>>,
     pub pools: HashMap<PoolId, Registration>,
     pub offers: HashMap<OfferId, Arc<Ending>>,
     pub pulls: HashMap<PullId, Arc<Watch<Progress>>>,
-    pub fences: Fences,
+    /// The agent's answers to registrations, which wait for their rings to be mapped.
+    pub answers: Vec<(PoolId, Answer)>,
+    /// Those that their thread has not seen yet.
+    pub fences: Vec<(Fence, Gated)>,
+    pub chores: Chores,
     /// When the reactor wakes by itself, if it sleeps.
     pub asleep_until: Option<Instant>,
     pub copy_threads: usize,
@@ -67,7 +80,9 @@ impl Shared {
             pools: HashMap::new(),
             offers: HashMap::new(),
             pulls: HashMap::new(),
-            fences: Fences::default(),
+            answers: Vec::new(),
+            fences: Vec::new(),
+            chores: Chores::default(),
             asleep_until: None,
             copy_threads: 0,
             closed: false,
@@ -79,14 +94,29 @@ impl Shared {
             connected: Outcome::default(),
             wake: wake.map_err(|cause| exhausted("an eventfd", cause.into()))?,
             jobs: Condvar::new(),
+            fences: Condvar::new(),
+            chores: Condvar::new(),
+            copiers: Copiers::default(),
+            has_gpu_threads: Mutex::new(false),
             threads: Mutex::default(),
             generation: fork::generation(),
         });
         let started = shared.spawn("kvferry", reactor::run);
         started
+            .and_then(|()| shared.spawn("kvferry-chores", chores::run))
             .and_then(|()| copier::spawn(&shared, copier::host_threads()))
             .inspect_err(|_| shared.close())?;
         Ok(shared)
+    }
+
+    pub fn start_gpu_threads(self: &Arc<Self>) -> Result<()> {
+        let mut started = self.has_gpu_threads.lock();
+        if !*started {
+            copier::spawn(self, copier::DEVICE_THREADS)?;
+            self.spawn("kvferry-fences", fences::run)?;
+            *started = true;
+        }
+        Ok(())
     }
 
     pub fn spawn(self: &Arc<Self>, name: &str, run: fn(&Self)) -> Result<()> {
@@ -129,7 +159,13 @@ impl Shared {
         while let Some(event) = state.engine.poll_event() {
             state.announce(event);
         }
-        let due = state.next_wake();
+        if !state.fences.is_empty() {
+            self.fences.notify_one();
+        }
+        if state.chores.are_due() {
+            self.chores.notify_one();
+        }
+        let due = state.engine.poll_timeout();
         let late =
             |until: &mut Instant| stuck || state.closed || due.is_some_and(|due| due < *until);
         if state.asleep_until.take_if(late).is_some() {
@@ -143,7 +179,9 @@ impl Shared {
             state.end_all(ErrorKind::Closed.because("the client was closed"));
         });
         if closing.is_ok() {
-            self.jobs.notify_all();
+            for threads in [&self.jobs, &self.fences, &self.chores] {
+                threads.notify_all();
+            }
             // The lock makes a second closer wait for the first.
             let mut threads = self.threads.lock();
             let others = threads
@@ -155,15 +193,14 @@ impl Shared {
             for id in pools.keys() {
                 self.state.lock().engine.remove_pool(Instant::now(), *id);
             }
+            let chores = std::mem::take(&mut self.state.lock().chores);
+            drop(chores);
+            self.copiers.clear();
         }
     }
 }
 
 impl State {
-    pub fn next_wake(&self) -> Option<Instant> {
-        self.engine.poll_timeout().into_iter().chain(self.fences.next_poll()).min()
-    }
-
     /// Ends every transfer, and every call that waits for the agent.
     pub fn end_all(&mut self, error: Error) {
         self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));

@@ -10,7 +10,7 @@ mod tests;
 mod tile;
 
 pub(crate) use checksum::{Algorithm, Checksum};
-pub use device::{ChunkedPrefillPageMetadata, Stream};
-pub(crate) use device::{DeviceCopier, DeviceTables, Fence};
+pub(crate) use device::{After, DeviceCopier, Fence};
+pub use device::{ChunkedPrefillPageMetadata, Event, Stream};
 pub(crate) use host::copy_host;
 pub(crate) use tile::{Direction, Tile, View};

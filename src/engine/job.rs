@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{OfferId, PullId};
-use crate::copy::{Algorithm, Checksum, DeviceTables, Direction, Tile};
+use crate::copy::{Algorithm, Checksum, Direction, Tile};
 use crate::geometry::{Blocks, Layout, Span};
 use crate::wire::LegId;
 use crate::wire::local::{Chunk, Slot, ToAgent};
@@ -16,6 +16,11 @@ pub(super) enum Task {
 }
 
 impl Task {
+    pub fn slot(&self) -> Slot {
+        let (Self::Gather { slot, .. } | Self::Scatter { slot, .. }) = self;
+        *slot
+    }
+
     /// What gives the slot back untouched.
     pub fn unused(&self) -> ToAgent {
         match *self {
@@ -30,12 +35,11 @@ impl Task {
 pub(crate) struct Sequence {
     pub layout: Arc<Layout>,
     pub blocks: Arc<Blocks>,
-    pub on_device: Arc<DeviceTables>,
 }
 
 impl Sequence {
     pub fn new(layout: Arc<Layout>, blocks: Blocks) -> Self {
-        Self { layout, blocks: Arc::new(blocks), on_device: Arc::default() }
+        Self { layout, blocks: Arc::new(blocks) }
     }
 
     pub fn entries(&self) -> usize {

@@ -29,10 +29,10 @@ use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::geometry::Blocks;
 pub use crate::geometry::Layout;
 use crate::limits;
-use crate::wire::PoolId;
 use crate::wire::leg::{News, Notice, Payload};
 use crate::wire::local::{Holding, ToAgent, ToWorker, Welcome};
 use crate::wire::ticket::Ticket;
+use crate::wire::{PoolId, SegmentId};
 
 crate::ids! {
     OfferId;
@@ -272,8 +272,14 @@ impl Engine {
 
     /// The next copy. It is inside its gate from now until [`Self::finish_job`], so run it at once.
     pub fn poll_job(&mut self, now: Instant) -> Option<Job> {
+        self.poll_job_in(now, |_| true)
+    }
+
+    /// The same among the slots of segments that are `mapped`. Other copies wait outside their gates.
+    pub fn poll_job_in(&mut self, now: Instant, mapped: impl Fn(SegmentId) -> bool) -> Option<Job> {
         self.handle_timeout(now);
-        while let Some(task) = self.tasks.pop_front() {
+        while let Some(index) = self.tasks.iter().position(|task| mapped(task.slot().segment)) {
+            let task = self.tasks.remove(index).expect("it was just found");
             let unused = task.unused();
             let job = match task {
                 Task::Gather { leg, slot, capacity } => self.source.gather(leg, slot, capacity),

@@ -82,6 +82,17 @@ impl Layout {
         Ok(Self { shard, device, groups, layers, regions, read_only, overlays })
     }
 
+    /// Each plane's layer, and the addresses from its first byte to its last.
+    pub(crate) fn extents(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let extent = |View { addr, element, shape, strides }: View| {
+            let last: usize = (0..4).map(|axis| (shape[axis] - 1) * strides[axis]).sum();
+            addr..addr + last + element
+        };
+        self.layers.iter().enumerate().flat_map(move |(index, layer)| {
+            layer.planes.iter().map(move |(view, _)| (index, extent(*view)))
+        })
+    }
+
     /// Where the pool sits in its model.
     pub fn shard(&self) -> &Shard {
         &self.shard

@@ -1,16 +1,15 @@
 //! GPU memory.
 
 use std::any::Any;
-use std::ffi::c_char;
 use std::ptr;
-
-use cudarc::driver::{DriverError, result, sys};
+use std::sync::Arc;
 
 use super::{
     MemType, MemoryDescriptor, Memset, NixlCompatible, StorageError, StorageKind, check_range,
     whole_pages,
 };
-use crate::cuda::{self, failed};
+use crate::cuda::Gpu;
+use crate::cuda::driver::{self, Failure, IpcHandle, Status, output};
 
 /// The driver packs smaller allocations into blocks of this size, and an IPC handle shares the
 /// whole block. Whole blocks keep one worker's memory from another.
@@ -24,7 +23,7 @@ const BLOCK: usize = 2 << 20;
 pub struct DeviceStorage {
     addr: usize,
     len: usize,
-    device: u32,
+    gpu: Arc<Gpu>,
     imported: bool,
 }
 
@@ -41,17 +40,20 @@ impl DeviceStorage {
     }
 
     fn allocate(len: usize, backed: usize, device: u32) -> Result<Self, StorageError> {
+        let gpu = Gpu::get(device)?;
+        let _current = gpu.enter()?;
         // SAFETY: a context is current, and the memory is zeroed below before anything reads it.
-        let addr = cuda::with_context(device, || match unsafe { result::malloc_sync(backed) } {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                let free = result::mem_get_info().map_err(failed("cuMemGetInfo"))?.0 as u64;
-                Err(StorageError::OutOfDeviceMemory { device, need: backed as u64, free })
+        let addr = match output(|addr| unsafe { driver::cuMemAlloc_v2(addr, backed) }) {
+            Err(Failure { status: Status::OUT_OF_MEMORY, .. }) => {
+                // SAFETY: the driver writes only the two numbers.
+                let free = output(|free| unsafe { driver::cuMemGetInfo_v2(free, &mut 0) })? as u64;
+                return Err(StorageError::OutOfDeviceMemory { device, need: backed as u64, free });
             }
-            outcome => outcome.map_err(failed("cuMemAlloc")),
-        })?;
-        let storage = Self { addr: addr as usize, len, device, imported: false };
+            outcome => outcome?,
+        };
+        let storage = Self { addr, len, gpu: gpu.clone(), imported: false };
         // SAFETY: `storage` owns `backed` bytes from this address.
-        unsafe { cuda::fill(storage.addr, 0, backed, device) }?;
+        unsafe { gpu.fill(addr, 0, backed) }?;
         Ok(storage)
     }
 
@@ -59,40 +61,40 @@ impl DeviceStorage {
     #[doc(hidden)]
     pub fn import(handle: [u8; 64], len: usize, device: u32) -> Result<Self, StorageError> {
         whole_pages(len, 1)?;
-        let handle = sys::CUipcMemHandle { reserved: handle.map(|b| c_char::from_ne_bytes([b])) };
-        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        cuda::with_context(device, || {
-            let (mut addr, mut base, mut size) = (0, 0, 0);
-            // SAFETY: the driver checks the handle, and writes only `addr`.
-            unsafe { sys::cuIpcOpenMemHandle_v2(&mut addr, handle, flags) }
-                .result()
-                .map_err(failed("cuIpcOpenMemHandle"))?;
-            let storage = Self { addr: addr as usize, len, device, imported: true };
-            // SAFETY: the driver writes only `base` and `size`.
-            unsafe { sys::cuMemGetAddressRange_v2(&mut base, &mut size, addr) }
-                .result()
-                .map_err(failed("cuMemGetAddressRange"))?;
-            check_range((addr - base) as usize, len, size)?;
-            Ok(storage)
-        })
+        let gpu = Gpu::get(device)?;
+        let _current = gpu.enter()?;
+        /// `CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS`, for memory on another GPU.
+        const FLAGS: u32 = 1;
+        // SAFETY: the driver checks the handle, and writes only the address.
+        let addr = output(|addr| unsafe {
+            driver::cuIpcOpenMemHandle_v2(addr, IpcHandle(handle), FLAGS)
+        })?;
+        let storage = Self { addr, len, gpu: gpu.clone(), imported: true };
+        let (mut base, mut size) = (0, 0);
+        // SAFETY: the driver writes only `base` and `size`.
+        unsafe { driver::cuMemGetAddressRange_v2(&mut base, &mut size, addr) }?;
+        check_range(addr - base, len, size)?;
+        Ok(storage)
     }
 
     /// A handle with which another process can [`import`](Self::import) this storage.
     #[doc(hidden)]
     pub fn ipc_handle(&self) -> Result<[u8; 64], StorageError> {
-        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-        cuda::with_context(self.device, || {
-            // SAFETY: the driver writes only `handle`.
-            unsafe { sys::cuIpcGetMemHandle(&mut handle, self.addr as u64) }
-                .result()
-                .map_err(failed("cuIpcGetMemHandle"))
-        })?;
-        Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+        let (_current, mut handle) = (self.gpu.enter()?, IpcHandle([0; 64]));
+        // SAFETY: the driver writes only `handle`.
+        unsafe { driver::cuIpcGetMemHandle(&mut handle, self.addr) }?;
+        Ok(handle.0)
+    }
+
+    /// The context that the memory is in.
+    #[doc(hidden)]
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.gpu
     }
 
     /// The GPU's CUDA ordinal.
     pub fn device(&self) -> u32 {
-        self.device
+        self.gpu.ordinal
     }
 
     /// The length in bytes.
@@ -104,16 +106,14 @@ impl DeviceStorage {
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), StorageError> {
         check_range(offset, into.len(), self.len)?;
         // SAFETY: the source is within this storage, and the target is a host slice.
-        unsafe {
-            cuda::copy(into.as_mut_ptr() as usize, self.addr + offset, into.len(), self.device)
-        }
+        unsafe { self.gpu.copy(into.as_mut_ptr() as usize, self.addr + offset, into.len()) }
     }
 
     /// Copies `from` to `offset`.
     pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<(), StorageError> {
         check_range(offset, from.len(), self.len)?;
         // SAFETY: the target is within this storage, and the source is a host slice.
-        unsafe { cuda::copy(self.addr + offset, from.as_ptr() as usize, from.len(), self.device) }
+        unsafe { self.gpu.copy(self.addr + offset, from.as_ptr() as usize, from.len()) }
     }
 
     /// The first byte's device address.
@@ -143,7 +143,7 @@ impl MemoryDescriptor for DeviceStorage {
     }
 
     fn storage_kind(&self) -> StorageKind {
-        StorageKind::Device(self.device)
+        StorageKind::Device(self.device())
     }
 
     fn as_any(&self) -> &dyn Any {
@@ -155,28 +155,24 @@ impl Memset for DeviceStorage {
     fn memset(&self, value: u8, offset: usize, size: usize) -> Result<(), StorageError> {
         check_range(offset, size, self.len)?;
         // SAFETY: the range is within this storage.
-        unsafe { cuda::fill(self.addr + offset, value, size, self.device) }
+        unsafe { self.gpu.fill(self.addr + offset, value, size) }
     }
 }
 
 // SAFETY: the range is memory of this GPU, which is freed only on drop.
 unsafe impl NixlCompatible for DeviceStorage {
     fn nixl_params(&self) -> (*const u8, usize, MemType, u64) {
-        (ptr::without_provenance(self.addr), self.len, MemType::Vram, self.device.into())
+        (ptr::without_provenance(self.addr), self.len, MemType::Vram, self.device().into())
     }
 }
 
 impl Drop for DeviceStorage {
     fn drop(&mut self) {
-        let addr = self.addr as u64;
-        let released = cuda::with_context(self.device, || {
-            if self.imported {
-                // SAFETY: `import` opened this address, and it is closed only here.
-                let closed = unsafe { sys::cuIpcCloseMemHandle(addr) };
-                closed.result().map_err(failed("cuIpcCloseMemHandle"))
-            } else {
-                // SAFETY: `new` allocated this address, and it is freed only here.
-                unsafe { result::free_sync(addr) }.map_err(failed("cuMemFree"))
+        // SAFETY: `import` opened this address or `allocate` made it, and only this lets go of it.
+        let released = self.gpu.enter().and_then(|_current| unsafe {
+            match self.imported {
+                true => driver::cuIpcCloseMemHandle(self.addr),
+                false => driver::cuMemFree_v2(self.addr),
             }
         });
         if let Err(error) = released {

@@ -96,8 +96,28 @@ pub enum StorageError {
         /// How many GPUs there are.
         count: u32,
     },
+    /// An NVIDIA driver is installed, but is too old or does not start.
+    #[error(
+        "the NVIDIA driver cannot be used: {reason}; kvferry needs a working one for CUDA 12.0 or \
+         later (release 525), which `nvidia-smi` shows"
+    )]
+    UnusableDriver {
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The GPU has too little memory left for this process to start using it.
+    #[error(
+        "GPU {device} has too little free memory for a CUDA context, which takes several hundred \
+         MiB: free some"
+    )]
+    NoRoomForContext {
+        /// The GPU's ordinal.
+        device: u32,
+    },
     /// The GPU has too little memory left.
-    #[error("{need} bytes are needed on GPU {device}, which has {free} free: ask for less")]
+    #[error(
+        "{need} bytes are needed on GPU {device}, which has {free} free: ask for less, or free some"
+    )]
     OutOfDeviceMemory {
         /// The GPU's ordinal.
         device: u32,

@@ -1,14 +1,14 @@
 //! Host memory that a GPU can reach directly.
 
 use std::any::Any;
-
-use cudarc::driver::sys;
+use std::sync::Arc;
 
 use super::{
     HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible, StorageError,
     StorageKind, numa,
 };
-use crate::cuda::{self, failed};
+use crate::cuda::driver::{self, output};
+use crate::cuda::{self, Gpu};
 
 /// Zeroed host memory that cannot be paged out: pinned by CUDA where there is a GPU, and locked
 /// with `mlock` where there is none.
@@ -141,40 +141,32 @@ fn or_first_gpu(device: Option<u32>) -> Option<u32> {
 
 #[derive(Debug)]
 struct CudaPin {
-    device: u32,
+    gpu: Arc<Gpu>,
     host_addr: usize,
     device_addr: usize,
 }
 
 impl CudaPin {
     fn new(host: &HostStorage, device: u32) -> Result<Self, StorageError> {
-        let (start, len) = (host.mapping().ptr().cast(), host.mapping().len());
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        cuda::with_context(device, || {
-            // SAFETY: the range is mapped, and `PinnedStorage` drops the pin before the mapping.
-            unsafe { sys::cuMemHostRegister_v2(start, len, flags) }
-                .result()
-                .map_err(failed("cuMemHostRegister"))?;
-            let mut pin = Self { device, host_addr: host.addr(), device_addr: 0 };
-            let mut device_addr = 0;
-            // SAFETY: the driver writes only `device_addr`.
-            unsafe { sys::cuMemHostGetDevicePointer_v2(&mut device_addr, start, 0) }
-                .result()
-                .map_err(failed("cuMemHostGetDevicePointer"))?;
-            pin.device_addr = device_addr as usize;
-            Ok(pin)
-        })
+        /// `CU_MEMHOSTREGISTER_PORTABLE` and `CU_MEMHOSTREGISTER_DEVICEMAP`.
+        const FLAGS: u32 = 1 | 2;
+        let (gpu, host_addr) = (Gpu::get(device)?, host.addr());
+        let _current = gpu.enter()?;
+        // SAFETY: the range is mapped, and `PinnedStorage` drops the pin before the mapping.
+        unsafe { driver::cuMemHostRegister_v2(host_addr, host.mapping().len(), FLAGS) }?;
+        let mut pin = Self { gpu: gpu.clone(), host_addr, device_addr: 0 };
+        // SAFETY: the driver writes only the address.
+        pin.device_addr =
+            output(|addr| unsafe { driver::cuMemHostGetDevicePointer_v2(addr, host_addr, 0) })?;
+        Ok(pin)
     }
 }
 
 impl Drop for CudaPin {
     fn drop(&mut self) {
-        let unpinned = cuda::with_context(self.device, || {
-            // SAFETY: `new` registered this address, and it is unregistered only here.
-            unsafe { sys::cuMemHostUnregister(self.host_addr as *mut _) }
-                .result()
-                .map_err(failed("cuMemHostUnregister"))
-        });
+        // SAFETY: `new` registered this address, and it is unregistered only here.
+        let unpin = |_current| unsafe { driver::cuMemHostUnregister(self.host_addr) };
+        let unpinned = self.gpu.enter().and_then(unpin);
         if let Err(error) = unpinned {
             tracing::warn!(%error, "host memory could not be unpinned");
         }

@@ -73,7 +73,7 @@ impl Descriptor {
         Self {
             pool: pool as u64,
             slot: (slot + offset) as u64,
-            table: (table + tile.blocks().start * size_of::<u32>()) as u64,
+            table: table as u64,
             strides: [block, head, token, run_stride].map(|stride| stride as u64),
             first_unit: first_unit as u32,
             bytes: tile.bytes() as u32,
@@ -90,11 +90,11 @@ impl Descriptor {
 }
 
 /// Replaces `descriptors` with those of the tiles that are not empty. `table` gives the device
-/// address of a block table.
+/// address of a tile's first table entry.
 pub(super) fn describe(
     descriptors: &mut Vec<Descriptor>,
     tiles: &[Tile],
-    table: impl Fn(usize) -> usize,
+    table: impl Fn(&Tile) -> usize,
     slot: usize,
 ) -> Result<()> {
     let count = tiles.len();
@@ -117,7 +117,7 @@ pub(super) fn describe(
             tile.offset,
             Tile::ALIGN
         );
-        descriptors.push(Descriptor::new(tile, table(tile.table), slot, units));
+        descriptors.push(Descriptor::new(tile, table(tile), slot, units));
         units += tile.bytes().div_ceil(Tile::ALIGN);
     }
     Ok(())

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Stream;
-use super::context::{Current, cuda};
 use crate::Result;
+use crate::cuda::{Gpu, driver};
 use crate::error::ensure;
 use crate::storage::{DeviceStorage, MemoryDescriptor};
 
@@ -48,7 +48,6 @@ impl ChunkedPrefillPageMetadata {
             "block_capacity is {block_capacity}, and must be from 1 to {}",
             u32::MAX
         );
-        let _current = Current::enter(device)?;
         Ok(Self {
             block_table: DeviceStorage::packed(block_capacity * ENTRY, device)?,
             seq_len: DeviceStorage::packed(ENTRY, device)?,
@@ -73,14 +72,14 @@ impl ChunkedPrefillPageMetadata {
         seq_len: u32,
         stream: Option<Stream>,
     ) -> Result<Range<usize>> {
-        let _current = Current::enter(self.device)?;
-        // SAFETY: zero is the default stream, which is always live.
-        let queue = stream.unwrap_or(unsafe { Stream::from_raw(0) });
+        let gpu = Gpu::get(self.device)?;
+        let _current = gpu.enter()?;
+        let queue = stream.unwrap_or(Stream(0));
         let tail = self.upload_table(blocks, queue)?;
         upload(&self.seq_len, 0, &[seq_len], queue)?;
         if stream.is_none() {
             // SAFETY: the stream is live and its context is current.
-            unsafe { cuda!(cuStreamSynchronize(queue.raw()))? };
+            unsafe { driver::cuStreamSynchronize(queue.0) }?;
         }
         Ok(tail)
     }
@@ -97,12 +96,8 @@ impl ChunkedPrefillPageMetadata {
     }
 
     /// The entries known to be on the device.
-    pub(super) fn uploaded(&self) -> &[u32] {
+    fn uploaded(&self) -> &[u32] {
         &self.mirror[..self.uploaded_blocks.min(self.mirror.len())]
-    }
-
-    pub(super) fn device(&self) -> u32 {
-        self.device
     }
 }
 
@@ -124,12 +119,13 @@ fn upload(buffer: &DeviceStorage, first: usize, entries: &[u32], stream: Stream)
     if entries.is_empty() {
         return Ok(());
     }
-    let to = (buffer.addr() + first * ENTRY) as u64;
+    let to = buffer.addr() + first * ENTRY;
     // SAFETY: the range is within the buffer, freeing which waits for the device. The driver has
     // staged pageable memory by the time it returns, so `entries` need not outlive the call.
     unsafe {
-        cuda!(cuMemcpyHtoDAsync_v2(to, entries.as_ptr().cast(), size_of_val(entries), stream.raw()))
-    }
+        driver::cuMemcpyHtoDAsync_v2(to, entries.as_ptr().cast(), size_of_val(entries), stream.0)
+    }?;
+    Ok(())
 }
 
 #[cfg(test)]

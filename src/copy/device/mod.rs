@@ -1,27 +1,24 @@
 //! Gather and scatter on the GPU, with one kernel launch for a slot.
 
-mod context;
 mod fence;
+mod kernels;
 mod launch;
 mod metadata;
 mod tables;
 
-use std::ffi::CStr;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
-use cudarc::driver::sys;
-
-use self::context::{Current, cuda};
-pub(crate) use self::fence::Fence;
-pub use self::fence::Stream;
+pub(crate) use self::fence::{After, Fence};
+pub use self::fence::{Event, Stream};
+use self::kernels::Kernels;
 use self::launch::{Descriptor, Launch, MAX_BLOCKS, MAX_TILES, THREADS};
 pub use self::metadata::ChunkedPrefillPageMetadata;
-pub(crate) use self::tables::DeviceTables;
+use self::tables::Tables;
 use super::{Direction, Tile};
 use crate::Result;
+use crate::cuda::{Gpu, driver};
 use crate::storage::{MemoryDescriptor, PinnedStorage};
-
-const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 
 /// Thread blocks for a slot in host memory. PCIe is the limit there, and every further block would
 /// only take a multiprocessor from the model.
@@ -30,61 +27,36 @@ const HOST_SLOT_BLOCKS: usize = 4;
 /// The staging buffer holds the tile descriptors, then each thread block's sum.
 const SUMS_OFFSET: usize = MAX_TILES * size_of::<Descriptor>();
 
-/// One thread's means of copying on one GPU.
+/// All that one thread needs to copy on one GPU, so that a copy loads and allocates nothing there.
 ///
-/// Making one may, and dropping one does, wait for the whole device: keep it for the thread's life.
+/// Making one and dropping one can both wait for all the work on the device.
 pub(crate) struct DeviceCopier {
-    device: u32,
-    stream: sys::CUstream,
-    module: sys::CUmodule,
-    gather: sys::CUfunction,
-    scatter: sys::CUfunction,
-    /// As many thread blocks as the device runs at once.
-    resident_blocks: usize,
+    gpu: Arc<Gpu>,
+    stream: Stream,
+    kernels: Kernels,
+    tables: Tables,
     descriptors: Vec<Descriptor>,
     /// Kernels read and write it in place, which spares two copies a launch.
     staging: PinnedStorage,
-    staging_on_device: u64,
 }
-
-// SAFETY: CUDA's handles may be used from any thread, and each method makes their context current.
-unsafe impl Send for DeviceCopier {}
 
 impl DeviceCopier {
     pub fn new(device: u32) -> Result<Self> {
-        let current = Current::enter(device)?;
+        let gpu = Gpu::get(device)?;
+        let (kernels, tables) = (Kernels::load(&gpu)?, Tables::new(device)?);
         let staging_bytes = SUMS_OFFSET + MAX_BLOCKS * size_of::<u64>();
-        let mut copier = Self {
-            device,
-            stream: null_mut(),
-            module: null_mut(),
-            gather: null_mut(),
-            scatter: null_mut(),
-            resident_blocks: 0,
-            descriptors: Vec::new(),
-            staging: PinnedStorage::new_for_device(staging_bytes, Some(device))?,
-            staging_on_device: 0,
-        };
-        let (mut lowest, mut highest, mut multiprocessors) = (0, 0, 0);
-        let staging = copier.staging.addr() as *mut _;
-        // SAFETY: the context is current, results go to live variables, and strings end in a NUL.
-        unsafe {
-            cuda!(cuMemHostGetDevicePointer_v2(&mut copier.staging_on_device, staging, 0))?;
-            cuda!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
-            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-            cuda!(cuStreamCreateWithPriority(&mut copier.stream, flags, highest))?;
-            cuda!(cuModuleLoadData(&mut copier.module, PTX.as_ptr().cast()))?;
-            let kernels: [(_, &CStr); 2] =
-                [(&mut copier.gather, c"gather"), (&mut copier.scatter, c"scatter")];
-            for (kernel, name) in kernels {
-                cuda!(cuModuleGetFunction(kernel, copier.module, name.as_ptr()))?;
-            }
-            let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-            cuda!(cuDeviceGetAttribute(&mut multiprocessors, count, current.context.cu_device()))?;
-        }
-        // The kernels' launch bounds make room for two on each.
-        copier.resident_blocks = 2 * multiprocessors as usize;
-        Ok(copier)
+        let staging = PinnedStorage::new_for_device(staging_bytes, Some(device))?;
+        let stream = gpu.enter().and_then(|current| {
+            let (mut lowest, mut highest) = (0, 0);
+            // SAFETY: the context is current, and the driver writes only the two locals.
+            unsafe { driver::cuCtxGetStreamPriorityRange(&mut lowest, &mut highest) }?;
+            current.new_stream(highest)
+        })?;
+        Ok(Self { gpu, stream: Stream(stream), kernels, tables, descriptors: Vec::new(), staging })
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
     }
 
     /// Copies `tiles` between their pools and the slot at device address `slot`, and returns the
@@ -92,46 +64,44 @@ impl DeviceCopier {
     ///
     /// # Safety
     /// As for [`copy_host`](super::copy_host), with memory that this device can reach.
-    #[expect(clippy::too_many_arguments, reason = "they are those of `copy_host`, and two more")]
     pub unsafe fn copy(
         &mut self,
         direction: Direction,
         tiles: &[Tile],
         tables: &[Vec<u32>],
-        uploaded: &DeviceTables,
         slot: usize,
         slot_in_host: bool,
         seed: u64,
     ) -> Result<u64> {
-        let _current = Current::enter(self.device)?;
+        let _current = self.gpu.enter()?;
         let kernel = match direction {
-            Direction::Gather => self.gather,
-            Direction::Scatter => self.scatter,
+            Direction::Gather => self.kernels.gather,
+            Direction::Scatter => self.kernels.scatter,
         };
-        let max_blocks = if slot_in_host { HOST_SLOT_BLOCKS } else { self.resident_blocks };
+        // The kernels' launch bounds make room for two on each multiprocessor.
+        let max_blocks = if slot_in_host { HOST_SLOT_BLOCKS } else { 2 * self.gpu.multiprocessors };
+        let described = self.tables.upload(tiles, tables, self.stream).and_then(|()| {
+            launch::describe(
+                &mut self.descriptors,
+                tiles,
+                |tile| self.tables.first_entry(tile),
+                slot,
+            )
+        });
+        // SAFETY: the caller vouches for the tiles until the stream has been waited for, just below.
+        let launched = described.and_then(|()| unsafe { self.launch(kernel, max_blocks, seed) });
         // SAFETY: the stream lives as long as `self`.
-        let stream = unsafe { Stream::from_raw(self.stream as usize) };
-        let blocks = uploaded.with(self.device, tables, stream, |on_device| {
-            let table = |index: usize| on_device[index].block_table.addr();
-            launch::describe(&mut self.descriptors, tiles, table, slot)?;
-            // SAFETY: the caller vouches for the tiles, and `with` waits for the kernel.
-            unsafe { self.launch(kernel, max_blocks, seed) }
-        })?;
+        unsafe { driver::cuStreamSynchronize(self.stream.0) }?;
         let sums = (self.staging.addr() + SUMS_OFFSET) as *const u64;
         // SAFETY: the kernel has ended, and each of its blocks wrote one sum.
-        Ok((0..blocks)
-            .map(|i| unsafe { sums.add(i).read_volatile() })
-            .fold(seed, u64::wrapping_add))
+        let sums = (0..launched?).map(|block| unsafe { sums.add(block).read_volatile() });
+        Ok(sums.fold(seed, u64::wrapping_add))
     }
 
     /// Queues `kernel` over the descriptors, and returns its number of thread blocks.
-    unsafe fn launch(
-        &self,
-        kernel: sys::CUfunction,
-        max_blocks: usize,
-        seed: u64,
-    ) -> Result<usize> {
-        let (tiles, sums) = (self.staging_on_device, self.staging_on_device + SUMS_OFFSET as u64);
+    unsafe fn launch(&self, kernel: driver::Handle, max_blocks: usize, seed: u64) -> Result<usize> {
+        let tiles = self.staging.device_addr().expect("it was pinned for a GPU") as u64;
+        let sums = tiles + SUMS_OFFSET as u64;
         let Some(mut launch) = Launch::new(&self.descriptors, max_blocks, tiles, sums, seed) else {
             return Ok(0);
         };
@@ -142,20 +112,8 @@ impl DeviceCopier {
         unsafe {
             (self.staging.addr() as *mut Descriptor)
                 .copy_from_nonoverlapping(self.descriptors.as_ptr(), self.descriptors.len());
-            let (stream, parameters) = (self.stream, parameters.as_mut_ptr());
-            cuda!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                stream,
-                parameters,
-                null_mut()
-            ))?;
+            let (stream, given, extra) = (self.stream.0, parameters.as_mut_ptr(), null_mut());
+            driver::cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, given, extra)?;
         }
         Ok(blocks as usize)
     }
@@ -163,15 +121,9 @@ impl DeviceCopier {
 
 impl Drop for DeviceCopier {
     fn drop(&mut self) {
-        let Ok(_current) = Current::enter(self.device) else { return };
-        // SAFETY: the handles are this copier's own, and idle. One that `new` never made is null.
-        unsafe {
-            if !self.stream.is_null() {
-                sys::cuStreamDestroy_v2(self.stream);
-            }
-            if !self.module.is_null() {
-                sys::cuModuleUnload(self.module);
-            }
+        if let Ok(_current) = self.gpu.enter() {
+            // SAFETY: the stream is this copier's own, and idle.
+            let _ = unsafe { driver::cuStreamDestroy_v2(self.stream.0) };
         }
     }
 }

@@ -1,92 +1,84 @@
-//! One transfer's block tables on the device.
+//! The entries of a transfer's block tables that one launch reads, where its kernel can reach them.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
-use parking_lot::{Mutex, RwLock};
-
-use super::context::cuda;
 use super::{ChunkedPrefillPageMetadata, Stream};
 use crate::Result;
+use crate::copy::Tile;
+use crate::storage::PinnedStorage;
 
-/// The smallest buffer, of 4 KiB. Capacities are powers of two, so that buffers suit many transfers.
-const MIN_CAPACITY: usize = 1024;
+/// 512 KiB, so that a worker's copy threads fit one 2 MiB block of GPU memory between them. A slot of
+/// the default size has more only if its pages are under 48 bytes.
+const DEVICE_ENTRIES: usize = 1 << 17;
+const ENTRY: usize = size_of::<u32>();
 
-/// Idle buffers by device and capacity. Freeing one would wait for the whole device, so the process
-/// keeps as many as it has ever needed at once.
-static SPARE: Mutex<BTreeMap<(u32, usize), Vec<ChunkedPrefillPageMetadata>>> =
-    Mutex::new(BTreeMap::new());
-
-/// The device's copy of a transfer's block tables. Making and dropping one never call CUDA.
-#[derive(Debug, Default)]
-pub(crate) struct DeviceTables(RwLock<Vec<ChunkedPrefillPageMetadata>>);
-
-impl DeviceTables {
-    /// Brings the device's copy up to `tables`, lets `queue` add work that reads it to `stream`, and
-    /// waits for the stream whether or not anything failed. The device's context must be current.
-    ///
-    /// The lock is held until then, so no other thread's kernel meets a table that is still being
-    /// written, or a buffer that has been outgrown.
-    pub(super) fn with<T>(
-        &self,
-        device: u32,
-        tables: &[Vec<u32>],
-        stream: Stream,
-        queue: impl FnOnce(&[ChunkedPrefillPageMetadata]) -> Result<T>,
-    ) -> Result<T> {
-        // SAFETY: the stream is live and its context is current.
-        let wait =
-            |queued: Result<T>| unsafe { cuda!(cuStreamSynchronize(stream.raw())) }.and(queued);
-        {
-            let held = self.0.read();
-            if held.len() >= tables.len()
-                && held.iter().zip(tables).all(|(held, table)| holds(held, device, table))
-            {
-                return wait(queue(&held));
-            }
-        }
-        let mut held = self.0.write();
-        wait(upload(&mut held, device, tables, stream).and_then(|()| queue(&held)))
-    }
-}
-
-impl Drop for DeviceTables {
-    fn drop(&mut self) {
-        self.0.get_mut().drain(..).for_each(put_back);
-    }
-}
-
-/// A thread may come with an earlier, shorter state of the table than the one already uploaded.
-fn holds(held: &ChunkedPrefillPageMetadata, device: u32, table: &[u32]) -> bool {
-    held.device() == device && held.uploaded().starts_with(table)
-}
-
-fn upload(
-    held: &mut Vec<ChunkedPrefillPageMetadata>,
+/// One copier's room for table entries. On the GPU it never grows, however many transfers are open.
+pub(super) struct Tables {
     device: u32,
-    tables: &[Vec<u32>],
-    stream: Stream,
-) -> Result<()> {
-    for (index, table) in tables.iter().enumerate() {
-        match held.get_mut(index) {
-            None => held.push(take(device, table.len())?),
-            Some(old) if holds(old, device, table) => continue,
-            Some(old) if old.device() != device || old.block_capacity < table.len() => {
-                put_back(std::mem::replace(old, take(device, table.len())?));
-            }
-            Some(_) => {}
-        }
-        held[index].upload_table(table, stream)?;
+    /// `None` if the GPU had no room even for this.
+    on_device: Option<ChunkedPrefillPageMetadata>,
+    /// For entries that do not fit there. The kernel then reads them across PCIe.
+    pinned: PinnedStorage,
+    /// The parts of the tables that are in use, in order, and where each starts in `entries`.
+    windows: Vec<(usize, Range<usize>, usize)>,
+    entries: Vec<u32>,
+    /// The device's address of `entries`.
+    base: usize,
+}
+
+impl Tables {
+    pub fn new(device: u32) -> Result<Self> {
+        Ok(Self {
+            device,
+            pinned: PinnedStorage::new_for_device(DEVICE_ENTRIES * ENTRY, Some(device))?,
+            on_device: ChunkedPrefillPageMetadata::new(device, DEVICE_ENTRIES).ok(),
+            windows: Vec::new(),
+            entries: Vec::new(),
+            base: 0,
+        })
     }
-    Ok(())
-}
 
-fn take(device: u32, blocks: usize) -> Result<ChunkedPrefillPageMetadata> {
-    let capacity = blocks.next_power_of_two().max(MIN_CAPACITY);
-    let spare = SPARE.lock().get_mut(&(device, capacity)).and_then(Vec::pop);
-    spare.map_or_else(|| ChunkedPrefillPageMetadata::new(device, capacity), Ok)
-}
+    /// Makes the entries of `tiles` readable by the next kernel on `stream`, which must be idle. The
+    /// slots of one transfer mostly share their entries, and those are not uploaded again.
+    pub fn upload(&mut self, tiles: &[Tile], tables: &[Vec<u32>], stream: Stream) -> Result<()> {
+        self.windows.clear();
+        let tiles = tiles.iter().filter(|tile| tile.bytes() > 0);
+        self.windows.extend(tiles.map(|tile| (tile.table, tile.blocks(), 0)));
+        self.windows.sort_unstable_by_key(|(table, blocks, _)| (*table, blocks.start));
+        self.windows.dedup_by(|(table, next, _), (same, window, _)| {
+            let joins = table == same && next.start <= window.end;
+            window.end = if joins { window.end.max(next.end) } else { window.end };
+            joins
+        });
+        self.entries.clear();
+        for (table, blocks, start) in &mut self.windows {
+            *start = self.entries.len();
+            self.entries.extend_from_slice(&tables[*table][blocks.clone()]);
+        }
 
-fn put_back(mut metadata: ChunkedPrefillPageMetadata) {
-    metadata.uploaded_blocks = 0;
-    SPARE.lock().entry((metadata.device(), metadata.block_capacity)).or_default().push(metadata);
+        if let Some(buffer) =
+            self.on_device.as_mut().filter(|_| self.entries.len() <= DEVICE_ENTRIES)
+        {
+            buffer.upload_table(&self.entries, stream)?;
+            self.base = crate::MemoryDescriptor::addr(&buffer.block_table);
+            return Ok(());
+        }
+        let bytes: Vec<_> = self.entries.iter().flat_map(|entry| entry.to_ne_bytes()).collect();
+        if bytes.len() > self.pinned.len() {
+            let len = bytes.len().next_power_of_two();
+            self.pinned = PinnedStorage::new_for_device(len, Some(self.device))?;
+        }
+        self.pinned.write_at(0, &bytes)?;
+        self.base = self.pinned.device_addr().expect("it was pinned for a GPU");
+        Ok(())
+    }
+
+    /// The device's address of the first entry of a tile that was uploaded.
+    pub fn first_entry(&self, tile: &Tile) -> usize {
+        let place = (tile.table, tile.blocks().start);
+        let after =
+            self.windows.partition_point(|(table, blocks, _)| (*table, blocks.start) <= place);
+        let (_, blocks, start) = &self.windows[after - 1];
+        self.base + (start + place.1 - blocks.start) * ENTRY
+    }
 }

@@ -52,6 +52,16 @@ impl Case {
         .finish(&mut rng)
     }
 
+    /// One tile over shuffled pages of one byte, which gives the longest table for its size.
+    pub fn tiny_pages(blocks: usize) -> Self {
+        let mut rng = Rng::with_seed(0);
+        let view = View { addr: 0, element: 1, shape: [blocks, 1, 1, 1], strides: [1; 4] };
+        let mut table: Vec<_> = (0..blocks as u32).collect();
+        rng.shuffle(&mut table);
+        let tiles = vec![Tile { view, table: 0, heads: 0..1, tokens: 0..blocks, offset: 0 }];
+        Self { memory: Vec::new(), tiles, tables: vec![table], slot: blocks }.finish(&mut rng)
+    }
+
     /// Appends a plane with a table of its own, and up to three tiles that do not overlap.
     fn add_plane(&mut self, rng: &mut Rng) {
         let usual = rng.bool();

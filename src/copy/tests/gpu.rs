@@ -10,7 +10,7 @@ use super::case::Case;
 use crate::ErrorKind;
 use crate::copy::Direction::{self, Gather, Scatter};
 use crate::copy::{
-    Algorithm, Checksum, ChunkedPrefillPageMetadata, DeviceCopier, DeviceTables, Fence, Stream,
+    After, Algorithm, Checksum, ChunkedPrefillPageMetadata, DeviceCopier, Event, Fence, Stream,
 };
 use crate::storage::{DeviceStorage, MemoryDescriptor, PinnedStorage};
 
@@ -33,20 +33,14 @@ impl Rig {
         }
     }
 
-    fn equals_cpu(
-        &mut self,
-        case: &Case,
-        uploaded: &DeviceTables,
-        to: Direction,
-        host: bool,
-    ) -> bool {
+    fn equals_cpu(&mut self, case: &Case, to: Direction, host: bool) -> bool {
         let seed = case.memory.len() as u64 * 0x1_2345_6789;
         self.device.write_at(0, &case.memory).unwrap();
         self.host.write_at(0, &case.memory).unwrap();
         let base = if host { self.host.device_addr().unwrap() } else { self.device.addr() };
         let (tiles, slot) = (case.tiles_at(self.device.addr()), base + case.slot);
         // SAFETY: the tiles are within the copies of the memory, and do not overlap.
-        let sum = unsafe { self.copier.copy(to, &tiles, &case.tables, uploaded, slot, host, seed) };
+        let sum = unsafe { self.copier.copy(to, &tiles, &case.tables, slot, host, seed) };
         let mut memory = vec![0; case.memory.len()];
         self.device.read_at(0, &mut memory).unwrap();
         if host {
@@ -56,12 +50,8 @@ impl Rig {
     }
 
     fn check(&mut self, case: &Case, name: impl std::fmt::Debug) {
-        let uploaded = DeviceTables::default();
         for (to, host) in [(Gather, false), (Scatter, false), (Gather, true), (Scatter, true)] {
-            assert!(
-                self.equals_cpu(case, &uploaded, to, host),
-                "{name:?}, {to:?}, host slot: {host}"
-            );
+            assert!(self.equals_cpu(case, to, host), "{name:?}, {to:?}, host slot: {host}");
         }
     }
 }
@@ -88,28 +78,18 @@ fn gpu_kernels_equal_the_cpu_from_no_tile_to_the_most() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_tables_grow_under_two_threads() {
+fn gpu_tables_may_change_between_launches_and_outgrow_their_buffer() {
     let _shared = GPU.read();
-    let uploaded = DeviceTables::default();
-    let grow = |step: usize| {
-        let (mut rig, mut case) = (Rig::new(), Case::paged(1, 16));
-        // Each copy reads the newest entry of the table.
-        for blocks in (1..5000).step_by(step) {
-            case.tables[0].resize(blocks, 0);
-            case.tiles[0].tokens = (blocks - 1) * 16..blocks * 16;
-            assert!(rig.equals_cpu(&case, &uploaded, Gather, false), "{blocks} blocks");
-        }
-    };
-    // A recycled buffer must not hold the right entries by chance.
-    for capacity in [1024, 2048, 4096, 8192] {
-        let mut case = Case::paged(1, 16);
-        case.tables[0].resize(capacity, 1);
-        Rig::new().check(&case, capacity);
+    let (mut rig, mut case) = (Rig::new(), Case::paged(1, 32));
+    // Each copy reads the newest entry of the table, which differs from the one before.
+    for blocks in (3..200).step_by(7) {
+        case.tables[0].resize(blocks, blocks as u32 % 2);
+        case.tiles[0].tokens = (blocks - 1) * 16..blocks * 16;
+        assert!(rig.equals_cpu(&case, Gather, false), "{blocks} blocks");
     }
-    std::thread::scope(|scope| {
-        scope.spawn(|| grow(7));
-        grow(11);
-    });
+    for blocks in [1 << 17, (1 << 17) + 1, 1 << 19, 3] {
+        rig.check(&Case::tiny_pages(blocks), blocks);
+    }
 }
 
 #[test]
@@ -138,7 +118,7 @@ fn gpu_metadata_follows_the_chunks_whatever_its_public_numbers_say() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_fences_wait_for_their_stream_or_the_whole_context() {
+fn gpu_fences_wait_for_their_event_their_stream_or_the_whole_context() {
     static GO: AtomicBool = AtomicBool::new(false);
     unsafe extern "C" fn stall(_: *mut c_void) {
         let start = Instant::now();
@@ -146,7 +126,7 @@ fn gpu_fences_wait_for_their_stream_or_the_whole_context() {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-    let finishes = |fence: &Fence| {
+    let finishes = |fence: &mut Fence| {
         (0..5000).any(|_| {
             std::thread::sleep(Duration::from_millis(1));
             fence.is_done().unwrap()
@@ -159,27 +139,35 @@ fn gpu_fences_wait_for_their_stream_or_the_whole_context() {
     crate::cuda::context(0).unwrap();
     let new_stream = || result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
     let (busy, idle) = (new_stream(), new_stream());
-    // SAFETY: the streams are never destroyed, `stall` calls no CUDA, and null means no context.
-    let [busy, idle] = unsafe {
+    let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).unwrap();
+    let record = |after| Fence::record(0, after).unwrap();
+    // SAFETY: the streams and the event are never destroyed, `stall` calls no CUDA, and null means
+    // no context.
+    let mut held = unsafe {
+        let on_event = After::Event(Event::from_raw(event as usize));
+        result::event::record(event, busy).unwrap();
+        let mut earlier = record(on_event);
         sys::cuLaunchHostFunc(busy, Some(stall), null_mut()).result().unwrap();
+        result::event::record(event, busy).unwrap();
+        let later = record(on_event);
+        // Neither fence may follow the event from here on.
+        result::event::record(event, idle).unwrap();
         result::ctx::set_current(null_mut()).unwrap();
-        [busy, idle].map(|stream| Stream::from_raw(stream as usize))
+        let [busy, idle] = [busy, idle].map(|raw| After::Stream(Stream::from_raw(raw as usize)));
+        assert!(finishes(&mut earlier) && finishes(&mut record(idle)));
+        [later, record(busy), record(After::Context)]
     };
-
-    assert!(finishes(&Fence::record(0, Some(idle)).unwrap()));
-    let held = [Fence::record(0, Some(busy)), Fence::record(0, None), Fence::by_waiting(0)];
-    let held = held.map(Result::unwrap);
     std::thread::sleep(Duration::from_millis(50));
-    assert_eq!(held.each_ref().map(|fence| fence.is_done().unwrap()), [false; 3]);
+    assert_eq!(held.each_mut().map(|fence| fence.is_done().unwrap()), [false; 3]);
     GO.store(true, Ordering::Release);
-    assert!(held.iter().all(finishes));
+    assert!(held.iter_mut().all(finishes));
     drop(held);
     assert_eq!(result::ctx::get_current().unwrap(), None);
 }
 
 #[test]
 fn an_absent_device_is_an_error() {
-    assert_eq!(Fence::record(u32::MAX, None).unwrap_err().kind(), ErrorKind::Memory);
+    assert_eq!(Fence::record(u32::MAX, After::Context).unwrap_err().kind(), ErrorKind::Memory);
     assert!(DeviceCopier::new(u32::MAX).is_err());
     assert!(ChunkedPrefillPageMetadata::new(u32::MAX, 1).is_err());
 }

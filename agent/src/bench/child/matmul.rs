@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow, ensure};
-use cudarc::driver::result::{self, module, stream};
+use kvferry::cuda::driver::{self, output};
 use kvferry::{DeviceStorage, MemoryDescriptor};
 
 use crate::bench::protocol::now;
@@ -50,24 +50,26 @@ fn multiply(mut again: impl FnMut() -> bool) -> Result<Vec<f64>> {
     let matrix = || DeviceStorage::new(ones.len(), 0);
     let matrices = [matrix()?, matrix()?, matrix()?];
     matrices[..2].iter().try_for_each(|matrix| matrix.write_at(0, &ones))?;
-    let _context = kvferry::cuda::context(0)?;
+    let current = matrices[0].gpu().enter()?;
     let ptx = CString::new(include_str!("matmul.ptx"))?;
-    // SAFETY: a context is current, the text ends in a zero, and the module is never unloaded.
-    let kernel =
-        unsafe { module::get_function(module::load_data(ptx.as_ptr().cast())?, c"matmul".into()) }?;
-    let queue = stream::create(stream::StreamKind::NonBlocking)?;
+    // SAFETY: a context is current, the texts end in a zero, and the module is never unloaded.
+    let kernel = unsafe {
+        let module = output(|module| driver::cuModuleLoadData(module, ptx.as_ptr()))?;
+        output(|kernel| driver::cuModuleGetFunction(kernel, module, c"matmul".as_ptr()))?
+    };
+    let queue = current.new_stream(0)?;
 
     let ([mut a, mut b, mut c], mut side) = (matrices.each_ref().map(|m| m.addr() as u64), SIDE);
     let mut parameters: [*mut c_void; 4] =
         [(&raw mut a).cast(), (&raw mut b).cast(), (&raw mut c).cast(), (&raw mut side).cast()];
-    let (grid, block) = ((SIDE / BLOCK, SIDE / BLOCK, 1), (BLOCK, BLOCK, 1));
+    let (grid, given, extra) = (SIDE / BLOCK, parameters.as_mut_ptr(), std::ptr::null_mut());
     let mut done = Vec::new();
     while done.is_empty() || again() {
         // SAFETY: the parameters are the kernel's, the grid covers the matrices exactly, and the
         // kernel has finished before they can be freed. The stream is never destroyed.
         unsafe {
-            result::launch_kernel(kernel, grid, block, 0, queue, &mut parameters)?;
-            stream::synchronize(queue)?;
+            driver::cuLaunchKernel(kernel, grid, grid, 1, BLOCK, BLOCK, 1, 0, queue, given, extra)?;
+            driver::cuStreamSynchronize(queue)?;
         }
         done.push(now());
     }
