@@ -5,7 +5,7 @@ use std::io;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{bench, commands, config, doctor, topology};
+use crate::{bench, commands, config, doctor, topology, transport};
 
 /// Moves LLM KV caches from prefill workers to decode workers
 #[derive(Debug, Parser)]
@@ -24,6 +24,8 @@ enum Command {
     },
     #[command(hide = true)]
     BenchChild(bench::child::Args),
+    #[command(hide = true)]
+    GpuTrial(transport::trial::Args),
 }
 
 /// Runs the command, whose name comes first in `args`, and returns its exit status.
@@ -61,5 +63,6 @@ fn run(command: Command) -> anyhow::Result<()> {
             Ok(io::Write::write_all(&mut io::stdout(), &script)?)
         }
         Command::BenchChild(args) => bench::child::run(args),
+        Command::GpuTrial(args) => transport::trial::run(args),
     }
 }

@@ -162,7 +162,8 @@ pub enum StorageError {
     /// NIXL refused to register the memory.
     #[error(
         "NIXL could not register {len} bytes ({source}): its agent needs a backend for this type \
-         of memory and, for RDMA, a memlock limit (`ulimit -l`) that covers it"
+         of memory and, for RDMA, a memlock limit (`ulimit -l`) that covers it; for GPU memory, UCX \
+         also needs UCX_MEMTYPE_CACHE=n and UCX_RCACHE_ENABLE=n"
     )]
     Registration {
         /// The storage's length.

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::lab::{Lab, Pair};
 use super::protocol::Pulled;
 use super::report::{Comparison, Entry, Outcome, Speed};
+use super::rings::{self, Rings};
 use super::rival::Rival;
 use super::workload::{ROOM, Standard, Workload};
 use crate::config::{PathChoice, TransportChoice};
@@ -70,6 +71,7 @@ impl<'a> Race<'a> {
     pub fn run(&self, scenario: &'static str, workload: &Workload) -> Result<Comparison> {
         self.lab.announce(format!("{}: tuning the others", workload.name));
         let mut lanes = self.lanes(workload);
+        let before = rings::statuses(&self.ours[0])?;
         let rounds = self.lab.repeat(&workload.name, || {
             let ours = self.ours.iter().map(|pair| pair.sample(workload));
             let ours = ours.collect::<Result<Vec<_>>>()?;
@@ -113,6 +115,7 @@ impl<'a> Race<'a> {
             network: self.lab.network,
             transport: pulled.transport.clone(),
             path: pulled.path.clone(),
+            rings: Rings::of(&self.ours[0], &before)?,
             speed,
             ratio: baseline.as_ref().and_then(Entry::ratio),
             baseline,

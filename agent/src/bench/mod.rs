@@ -10,6 +10,7 @@ mod memory;
 mod process;
 mod protocol;
 pub(crate) mod report;
+mod rings;
 mod rival;
 pub(crate) mod scenarios;
 mod shape;

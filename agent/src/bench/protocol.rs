@@ -12,6 +12,8 @@ use super::shape::{Job, Run};
 /// For the one process at each site that starts its agents and watches its other processes.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToNode {
+    /// The status of the agent on this socket, in JSON.
+    Status(PathBuf),
     /// The process id.
     Pid,
     /// The name of the interface that has this address.

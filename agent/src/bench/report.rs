@@ -4,6 +4,7 @@ use comfy_table::{CellAlignment, Table};
 use serde::Serialize;
 
 use super::lab::Sample;
+use super::rings::Rings;
 
 /// The value below which the share `q` of the values lie, interpolated between neighbours.
 pub fn quantile(values: impl IntoIterator<Item = f64>, q: f64) -> f64 {
@@ -71,6 +72,8 @@ pub struct Comparison {
     pub network: &'static str,
     pub transport: String,
     pub path: String,
+    #[serde(flatten)]
+    pub rings: Rings,
     #[serde(flatten)]
     pub speed: Speed,
     /// kvferry's speed over the baseline's.
@@ -175,6 +178,18 @@ fn add_comparison(comparison: &Comparison, table: &mut Table, notes: &mut Vec<St
         "Medians of {} rounds, {memory} memory, {network}. kvferry is timed from the pull call to its result.",
         speed.rounds
     ));
+    match &comparison.rings {
+        Rings { fallback: Some(why), .. } => {
+            note(format!("Pinned host rings carried the cache: {why}."))
+        }
+        Rings { ring: "device", device_bytes, .. } => {
+            note(format!(
+                "Device rings carried the cache, with {} for each worker.",
+                bytesize::ByteSize(*device_bytes)
+            ));
+        }
+        _ => {}
+    }
     if comparison.ratio.is_some() {
         note("NIXL is timed from posting a ready-made request to its completion, with the best of its settings.".into());
     }

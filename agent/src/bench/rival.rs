@@ -12,6 +12,7 @@ use super::protocol::{Abilities, Moved, ToMover, ToWorker};
 use super::shape::Job;
 use super::site::strings;
 use super::workload::{ROOM, Workload};
+use crate::transport::ucx;
 
 /// Short transfers for each setting. The first also makes the connection.
 const TRIALS: usize = 3;
@@ -61,6 +62,8 @@ impl Rival {
                 "UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on".into(),
                 format!("NIXL_UCX_SGL_ENABLE={}", u8::from(sgl)),
             ]);
+            let for_gpus = ucx::FOR_GPUS.iter().filter(|_| lab.device);
+            variables.extend(for_gpus.map(|(name, value)| format!("{name}={value}")));
             let needs = Needs { side, bytes: ROOM, device: lab.device, shareable: false };
             Ok((Worker::start(site, "NIXL worker", needs, &variables)?, None))
         })

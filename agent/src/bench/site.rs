@@ -13,6 +13,7 @@ use super::process::Process;
 use super::protocol::ToNode;
 use crate::config::display_as_typed;
 use crate::identity;
+use crate::protocol::Status;
 
 /// The hidden subcommand that the benchmark's own processes run.
 const CHILD: &str = "bench-child";
@@ -166,6 +167,10 @@ impl Site {
         let flags = [&strings(["--listen", &listen]), flags].concat();
         let (socket, pid) = self.node.call(ToNode::StartAgent(flags))?;
         Ok(Agent { socket, pid, owner: Some(self.clone()) })
+    }
+
+    pub fn status(&self, agent: &Agent) -> Result<Status> {
+        Ok(serde_json::from_str(&self.node.call::<String>(ToNode::Status(agent.socket.clone()))?)?)
     }
 
     /// The CPU seconds that these processes have used, unless one of them cannot be seen.

@@ -158,10 +158,9 @@ fn check(args: &Args) -> Result<()> {
     }
     let needs_gpu =
         args.memory == Memory::Device || args.scenario.contains(&Scenario::Interference);
-    ensure!(
-        !needs_gpu || args.hosts.is_some() || kvferry::cuda::device_count() > 0,
-        "this measurement needs a GPU, and CUDA finds none on this machine"
-    );
+    if needs_gpu && args.hosts.is_none() {
+        kvferry::cuda::require_gpu(0).context("this measurement needs a GPU")?;
+    }
     Ok(())
 }
 

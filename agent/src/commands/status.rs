@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
+use kvferry::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
-use crate::protocol::Status;
+use crate::protocol::{Status, Traffic};
 use crate::visit::Visit;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -77,16 +78,30 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
     );
     if status.stranded_bytes > 0 {
         let stranded = size(status.stranded_bytes);
+        text +=
+            &format!("{stranded} of GPU memory is out of use until lost peers exit or reconnect\n");
+    }
+    if status.worker_details.iter().flat_map(|worker| &worker.rings).any(|ring| ring.gpu.is_some())
+    {
+        let Traffic { device, pinned_host, .. } = status.moved_through;
+        let [held, worker, context] =
+            [status.device_bytes, WORKER_DEVICE_BYTES as u64, CONTEXT_BYTES as u64].map(ByteSize);
         text += &format!(
-            "{stranded} of GPU memory is kept from lost peers, until the agent restarts\n"
+            "gpus:  {} moved through device rings, and {} through pinned host rings\n       \
+             device rings hold {held}; for those, leave {context} on each GPU and {worker} for each worker\n",
+            size(device),
+            size(pinned_host),
         );
     }
 
     let workers = status.worker_details.iter().map(|worker| {
-        let rings = worker.rings.iter().map(|ring| format!("{} {}", size(ring.bytes), ring.memory));
+        // A ring's reason can be a worker's or a peer's words.
+        let rings = worker.rings.iter().map(|ring| {
+            format!("{} {}", size(ring.bytes), ring.memory.replace(char::is_control, " "))
+        });
         let pid = worker.pid.map_or("?".into(), |pid| pid.to_string());
         let counts = [worker.pools, worker.offers, worker.pulls].map(|count| count.to_string());
-        [&[pid][..], &counts, &[rings.collect::<Vec<_>>().join("\n").replace('\x1b', " ")]].concat()
+        [&[pid][..], &counts, &[rings.collect::<Vec<_>>().join("\n")]].concat()
     });
     let peers = status.peer_details.iter().map(|peer| {
         vec![peer.address.to_string(), size(peer.bytes_sent), size(peer.bytes_received)]

@@ -69,7 +69,7 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
     pub slot_size: Option<usize>,
 
-    /// Size of a ring's slots for pools in GPU memory, such as 64MiB [default: chosen by the agent]
+    /// Size of a ring's slots for pools in GPU memory, such as 16MiB; a device ring has 20 [default: chosen by the agent]
     #[arg(long, env = "KVFERRY_DEVICE_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
     pub device_slot_size: Option<usize>,
 

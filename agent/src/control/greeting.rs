@@ -13,6 +13,8 @@ use crate::protocol::peer::Greeting;
 pub(super) struct Reader {
     stream: RecvStream,
     pub frames: Frames,
+    /// The protocol that both sides have settled on.
+    pub version: u16,
 }
 
 impl Reader {
@@ -23,7 +25,7 @@ impl Reader {
         Ok(())
     }
 
-    async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             match self.frames.pop()? {
                 Some(message) => return Ok(message),
@@ -45,8 +47,8 @@ pub(super) async fn exchange(
     push_frame(ours, &mut bytes);
     send.write_all(&bytes).await.map_err(broken)?;
 
-    let mut reader = Reader { stream, frames: Frames::default() };
-    Hello::default().negotiate(&reader.next().await?)?;
+    let mut reader = Reader { stream, frames: Frames::default(), version: 0 };
+    reader.version = Hello::default().negotiate(&reader.next().await?)?;
     let theirs: Greeting = reader.next().await?;
     if theirs.transport != ours.transport {
         return Err(ErrorKind::Incompatible.because(format!(

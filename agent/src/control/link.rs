@@ -54,8 +54,16 @@ pub async fn dial(control: Rc<Control>, hub: Hub, id: LinkId, link: Rc<Link>, pe
         })?;
         let connection = connecting.await.map_err(|cause| Loss::of(peer, &cause))?;
         let streams = connection.open_bi().await.map_err(|cause| Loss::of(peer, &cause))?;
-        let greeted = greeting::exchange(streams, &control.greeting).await;
-        let (send, reader, _) = greeted.map_err(|error| Loss::closing(&connection, peer, error))?;
+        let greeted = async {
+            let (send, mut reader, _) = greeting::exchange(streams, &control.greeting).await?;
+            if reader.version >= 2 {
+                let source = reader.next().await?;
+                hub.with(|core| core.introduced(id, source));
+            }
+            Ok((send, reader))
+        };
+        let (send, reader) =
+            greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?;
         Ok((connection, send, reader))
     };
     let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(Loss::silent(peer))) {
@@ -95,6 +103,9 @@ pub(super) async fn answer(control: Rc<Control>, hub: Hub, incoming: Incoming) {
         return loss::close(&connection, &ErrorKind::Limit.because("it has too many peers"));
     };
     let connection = link.connection.get_or_init(|| connection);
+    if reader.version >= 2 {
+        link.push(&hub.with(|core| core.introduce(id)));
+    }
     tracing::debug!(peer = %greeting.address, link = id.0, "accepted");
     let Err(error) = run(&hub, id, &link, (send, reader), Core::handle_sink).await;
     end(&hub, id, &Loss::closing(connection, greeting.address, error));

@@ -60,7 +60,9 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
         (Warning, "it is draining".into(), "wait until it has exited, and start it again")
     } else if status.stranded_bytes > 0 {
         let bytes = ByteSize(status.stranded_bytes);
-        (Warning, format!("lost peers have stranded {bytes} of GPU memory"), "restart the agent")
+        let remedy =
+            "it comes back once they have exited or reconnected; a frozen agent must be ended";
+        (Warning, format!("lost peers hold {bytes} of GPU memory"), remedy)
     } else if address.ip().to_canonical().is_loopback() {
         (Note, "no other machine can reach it".into(), "give --listen an address of this node")
     } else {

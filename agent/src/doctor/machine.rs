@@ -3,7 +3,7 @@
 use std::fs;
 
 use bytesize::ByteSize;
-use kvferry::{Transport, cuda};
+use kvferry::Transport;
 
 use super::Finding;
 use super::Level::{Failure, Note, Warning};
@@ -21,8 +21,6 @@ pub(super) struct Machine {
     has_rdma_cards: bool,
     /// The ports that an agent would use.
     rdma: Result<Vec<String>, String>,
-    /// Each one's PCI address, and whether RDMA cards can reach its memory.
-    gpus: Vec<(String, bool)>,
     /// Whose limit it is, and its bytes if it has one.
     memlock: (&'static str, Option<u64>),
     free_huge_pages: u64,
@@ -34,7 +32,6 @@ pub(super) struct Machine {
 impl Machine {
     pub fn inspect(agent: Option<&Running>) -> Self {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-        let gpu = |gpu| (cuda::pci_bus_id(gpu).unwrap_or_default(), devices::has_gpudirect(gpu));
         let (whose, process) = match agent.and_then(|agent| agent.pid) {
             Some(pid) => ("the agent", format!("/proc/{pid}")),
             None => ("this process", "/proc/self".into()),
@@ -48,7 +45,6 @@ impl Machine {
             nixl: nixl.map(|path| path.display().to_string()).map_err(|error| error.to_string()),
             has_rdma_cards: !devices::rdma_ports().is_empty(),
             rdma: devices::usable_rdma_ports(&[]).map_err(|error| error.to_string()),
-            gpus: (0..cuda::device_count()).map(gpu).collect(),
             memlock: (whose, memlock(&limits, &status)),
             free_huge_pages: free.trim().parse().unwrap_or(0),
             shared_transparent_pages: ["[always]", "[within_size]", "[advise]", "[force]"]
@@ -61,8 +57,7 @@ impl Machine {
     }
 
     pub fn findings(&self) -> Vec<Finding> {
-        let devices = [self.nixl(), self.rdma(), self.gpus(), self.gpudirect()];
-        devices.into_iter().chain([self.memlock(), self.huge_pages(), self.numa()]).collect()
+        vec![self.nixl(), self.rdma(), self.memlock(), self.huge_pages(), self.numa()]
     }
 
     fn nixl(&self) -> Finding {
@@ -100,31 +95,6 @@ impl Machine {
                 let remedy = "if this node has a card, load its driver; without one, quic is used";
                 Finding::new(Note, "rdma", why, remedy)
             }
-        }
-    }
-
-    fn gpus(&self) -> Finding {
-        if self.gpus.is_empty() {
-            let remedy = "for pools on a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
-            return Finding::new(Note, "gpus", "CUDA sees no GPU", remedy);
-        }
-        let all: Vec<_> = self.gpus.iter().map(|(bus_id, _)| bus_id.as_str()).collect();
-        Finding::ok("gpus", all.join(", "))
-    }
-
-    fn gpudirect(&self) -> Finding {
-        let out_of_reach = self.gpus.iter().filter(|(_, reachable)| !reachable);
-        let out_of_reach: Vec<_> = out_of_reach.map(|(bus_id, _)| bus_id.as_str()).collect();
-        if self.gpus.is_empty() || self.rdma.is_err() {
-            Finding::ok("gpudirect", "not needed without both a GPU and an RDMA card")
-        } else if out_of_reach.is_empty() {
-            Finding::ok("gpudirect", "RDMA cards can reach every GPU's memory")
-        } else {
-            let gpus = out_of_reach.join(", ");
-            let detail =
-                format!("RDMA cards cannot reach {gpus}, so bytes pass through host memory");
-            let remedy = "`modprobe nvidia_peermem`, or use NVIDIA's open kernel modules (DMA-BUF)";
-            Finding::new(Warning, "gpudirect", detail, remedy)
         }
     }
 
@@ -194,7 +164,6 @@ mod tests {
             nixl: Ok("/opt/nixl".into()),
             has_rdma_cards: true,
             rdma: Ok(vec!["mlx5_0:1".into()]),
-            gpus: vec![("0000:3b:00.0".into(), true)],
             memlock: ("the agent", None),
             free_huge_pages: 8,
             shared_transparent_pages: false,
@@ -208,7 +177,6 @@ mod tests {
     #[test]
     fn each_fault_of_a_gpu_node_is_one_finding() {
         assert_eq!(troubles(|_| {}), []);
-        assert_eq!(troubles(|m| m.gpus[0].1 = false), [("gpudirect", Warning)]);
         assert_eq!(troubles(|m| m.memlock.1 = Some(65536)), [("memlock", Warning)]);
         assert_eq!(troubles(|m| m.rdma = Err("mlx5_0:1 is DOWN".into())), [("rdma", Failure)]);
         assert_eq!(troubles(|m| m.transport = Some(Transport::Quic)), [("rdma", Warning)]);
@@ -222,12 +190,12 @@ mod tests {
     }
 
     #[test]
-    fn a_node_with_no_card_gpu_or_nixl_gets_only_notes() {
+    fn a_node_with_no_card_or_nixl_gets_only_notes() {
         let found = troubles(|m| {
-            (m.transport, m.has_rdma_cards, m.gpus) = (None, false, Vec::new());
+            (m.transport, m.has_rdma_cards) = (None, false);
             (m.nixl, m.rdma, m.memlock.1) = (Err("".into()), Err("".into()), Some(65536));
         });
-        assert_eq!(found, ["nixl", "rdma", "gpus", "memlock"].map(|check| (check, Note)));
+        assert_eq!(found, ["nixl", "rdma", "memlock"].map(|check| (check, Note)));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! `kvferry doctor`: what stands between this node and a fast transfer, and what to do about it.
 
 mod agent;
+mod gpus;
 mod machine;
 
 use std::io::{self, Write};
@@ -87,6 +88,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     let running = Running::find(&socket);
     let mut findings = Machine::inspect(running.as_ref().ok()).findings();
+    findings.extend(gpus::findings(running.as_ref().ok().map(|running| &running.status)));
     findings.extend(agent::certificates(args.identity.as_deref(), running.as_ref().ok()));
     findings.push(agent::state(&running, args.peer.is_some()));
     let tried = args.peer.filter(|_| running.is_ok()).map(|peer| agent::try_peer(&socket, peer));

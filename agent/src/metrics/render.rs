@@ -4,12 +4,12 @@ use kvferry::ErrorKind;
 use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::{Snapshot, Tally};
-use crate::protocol::Status;
+use crate::protocol::{Location, Status};
 
 /// Every value is an address, a number or a name of ours, so none needs escaping.
 type Labels = Vec<(&'static str, String)>;
@@ -17,6 +17,7 @@ type Labels = Vec<(&'static str, String)>;
 pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     let mut registry = Registry::with_prefix("kvferry");
     gauges(&mut registry, status);
+    rings(&mut registry, status);
     counters(&mut registry, tally);
     let help = "Time from the call of a successful pull to its end";
     registry.register("pull_seconds", help, tally.pull_seconds.clone());
@@ -42,10 +43,11 @@ fn gauges(registry: &mut Registry, status: &Status) {
         ("open_pulls", status.pulls, "Pulls that hold blocks"),
         ("held_blocks", status.held_blocks, "Blocks that open offers and pulls hold"),
         ("ring_bytes", status.ring_bytes, "Memory in rings"),
+        ("device_bytes", status.device_bytes, "The part of that memory which is on GPUs"),
         ("slots_in_use", status.slots_in_use, "Slots being gathered, sent or scattered"),
         ("lent_segments", status.lent_segments, "Receive segments that peers may write to"),
         ("quarantined_segments", status.quarantined_segments, "Segments kept from a lost peer"),
-        ("stranded_bytes", status.stranded_bytes, "GPU memory kept from lost peers until exit"),
+        ("stranded_bytes", status.stranded_bytes, "GPU memory that lost peers may still write"),
         ("pending_notices", status.notices, "Releases, declines and renewals not yet confirmed"),
         (
             "certificate_expiry_timestamp_seconds",
@@ -56,6 +58,24 @@ fn gauges(registry: &mut Registry, status: &Status) {
         // Workers report some of these, so they can be absurd.
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
     }
+}
+
+fn rings(registry: &mut Registry, status: &Status) {
+    let rings = Family::<Labels, Gauge>::default();
+    for ring in status.worker_details.iter().flat_map(|worker| &worker.rings) {
+        let cause = ring.fallback.as_ref().map_or("none".into(), |why| why.cause.name());
+        rings
+            .get_or_create(&vec![("location", ring.location.name().into()), ("fallback", cause)])
+            .inc();
+    }
+    registry.register("rings", "Rings, by where they are and why they are not on their GPU", rings);
+
+    let (moved, mut traffic) = (Family::<Labels, Counter>::default(), status.moved_through);
+    for location in Location::ALL {
+        let labels = vec![("location", location.name().into())];
+        moved.get_or_create(&labels).inc_by(*traffic.through(location));
+    }
+    registry.register("ring_moved_bytes", "KV cache sent or received, by where its ring is", moved);
 }
 
 fn counters(registry: &mut Registry, tally: &Tally) {

@@ -9,6 +9,7 @@ use kvferry::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
 use kvferry::{Error, ErrorKind, OfferEnd};
 
 use super::peer::{Remote, ToSink, ToSource};
+use super::placement::Location;
 use super::{LinkId, OrderId, ReadId, WorkerId};
 
 #[derive(Debug)]
@@ -20,7 +21,8 @@ pub enum Action {
     Dial(LinkId, SocketAddr),
     ToSource(LinkId, ToSource),
     ToSink(LinkId, ToSink),
-    /// Closes the link, tells the peer why, and gives up its writes.
+    /// Closes the link, tells the peer why, and gives up its writes. As after `link_down`, answer with
+    /// `link_quiet` once those have ended.
     Close(LinkId, Error),
     /// Answer with `allocated`.
     Allocate(Order),
@@ -29,6 +31,17 @@ pub enum Action {
         segment: SegmentId,
         quarantined: bool,
     },
+    /// Registers a device segment anew, so that its old key stops working. Answer with `rekeyed`.
+    Rekey(SegmentId),
+    /// Answer with `peer_exited` once this process is gone.
+    Watch {
+        incarnation: u64,
+        pid: u32,
+    },
+    /// Answer with `reached`, unless the link goes down first.
+    Reach(Reach),
+    /// Undoes a `Reach`, for a segment that is being returned.
+    Leave(LinkId, SegmentId),
     /// Answer with `written`, unless the link goes down first.
     Write(Write),
     /// Puts a peer's bytes at the start of a slot that it was granted.
@@ -62,6 +75,8 @@ pub struct Place {
 pub enum Purpose {
     Send,
     Receive,
+    DeviceSend,
+    DeviceReceive,
     /// A region of the worker's own pool.
     Import(Memory, u64),
 }
@@ -78,11 +93,33 @@ pub struct Segment {
 }
 
 impl Segment {
+    pub(super) fn is_on_device(&self) -> bool {
+        matches!(self.memory, Memory::Device(_))
+    }
+
+    pub(super) fn location(&self, place: &Place) -> Location {
+        match place.gpu {
+            _ if self.is_on_device() => Location::Device,
+            Some(_) => Location::PinnedHost,
+            None => Location::Host,
+        }
+    }
+
     pub(super) fn announcement(&self, place: &Place) -> ToWorker {
         let Self { ref remote, slots, slot_len, ref memory, .. } = *self;
         let (memory, gpu) = (memory.clone(), place.gpu.clone());
         ToWorker::Segment { id: remote.id, memory, gpu, slots, slot_len }
     }
+}
+
+/// Opens the way from a device ring's GPU to a device segment on this machine, for as long as it is lent.
+#[derive(Clone, Debug)]
+pub struct Reach {
+    pub link: LinkId,
+    /// The ring's send slots.
+    pub from: SegmentId,
+    pub to: Arc<Remote>,
+    pub handle: [u8; 64],
 }
 
 #[derive(Clone, Debug)]

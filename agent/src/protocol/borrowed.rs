@@ -9,15 +9,19 @@ use kvferry::wire::local::Slot;
 use kvferry::{Result, limits::SMALLEST_SLOT_BYTES};
 
 use super::context::{Context, require};
-use super::peer::{Remote, ToSink};
+use super::peer::{Lent, Remote, ToSink};
+use super::placement::{Cause, Fallback};
 use super::pump::LaneId;
-use super::{LinkId, limits};
+use super::send_rings::{Pairing, SendRings, over_rdma};
+use super::{Action, LinkId, Reach, RingId, limits};
 
 #[derive(Debug, Default)]
 pub(super) struct Borrowed {
     loans: BTreeMap<LaneId, Loan>,
     lanes: BTreeMap<(LinkId, SegmentId), LaneId>,
     recalled: BTreeSet<LaneId>,
+    /// Lanes whose loans have no send slots chosen yet.
+    unpaired: BTreeSet<LaneId>,
     /// Lanes whose sinks have been told that they need a segment.
     asked: BTreeSet<LaneId>,
 }
@@ -25,6 +29,10 @@ pub(super) struct Borrowed {
 #[derive(Debug)]
 struct Loan {
     segment: Arc<Remote>,
+    lent: Lent,
+    /// The ring that writes to it, and from which of its segments.
+    from: Option<(RingId, SegmentId)>,
+    way: Way,
     slots: u32,
     slot_len: usize,
     /// One bit for each slot that is granted and unused.
@@ -33,6 +41,14 @@ struct Loan {
     busy: u32,
     since: Instant,
     used: Instant,
+}
+
+/// The way from a device ring to a device segment on this machine.
+#[derive(Debug, PartialEq, Eq)]
+enum Way {
+    Unneeded,
+    Opening,
+    Open,
 }
 
 impl Loan {
@@ -50,6 +66,7 @@ impl Borrowed {
         &mut self,
         lane: LaneId,
         segment: Remote,
+        lent: Lent,
         (slots, slot_len, free): (u32, usize, u32),
         now: Instant,
     ) -> Result<()> {
@@ -67,8 +84,21 @@ impl Borrowed {
         require(of_link.count() < limits::LOANS_PER_LINK, "too many segments were lent")?;
 
         let segment = Arc::new(segment);
-        let loan = Loan { segment, slots, slot_len, free, busy: 0, since: now, used: now };
+        let (from, way) = (None, Way::Unneeded);
+        let loan = Loan {
+            segment,
+            lent,
+            from,
+            way,
+            slots,
+            slot_len,
+            free,
+            busy: 0,
+            since: now,
+            used: now,
+        };
         self.loans.insert(lane, loan);
+        self.unpaired.insert(lane);
         self.lanes.insert(key, lane);
         self.asked.remove(&lane);
         Ok(())
@@ -95,10 +125,65 @@ impl Borrowed {
         }
     }
 
-    pub fn has_credit(&self, lane: &LaneId, now: Instant) -> bool {
-        self.loans.get(lane).is_some_and(|loan| {
-            loan.free != 0 && !(self.recalled.contains(lane) && loan.has_had_its_turn(now))
-        })
+    /// Chooses the send slots for each new loan whose lane has a `ring` with bytes to send.
+    pub fn pair(
+        &mut self,
+        ring: impl Fn(&LaneId) -> Option<RingId>,
+        rings: &mut SendRings,
+        cx: &mut Context,
+    ) {
+        let wanted = self.unpaired.iter().filter_map(|lane| Some((*lane, ring(lane)?)));
+        for (lane, ring) in wanted.collect::<Vec<_>>() {
+            let loan = self.loans.get_mut(&lane).expect("it is lent");
+            match (rings.pair(ring, lane.0, &loan.lent, cx), &loan.lent) {
+                (Pairing::Check(from), &Lent::Device { handle: Some(handle), .. }) => {
+                    (loan.from, loan.way) = (Some((ring, from)), Way::Opening);
+                    let to = loan.segment.clone();
+                    cx.act(Action::Reach(Reach { link: lane.0, from, to, handle }));
+                }
+                (Pairing::From(from) | Pairing::Check(from), _) => loan.from = Some((ring, from)),
+                (Pairing::Refuse(why), _) => self.give_back(lane, Some(why), cx),
+                (Pairing::Wait, _) => continue,
+            }
+            self.unpaired.remove(&lane);
+        }
+    }
+
+    pub fn is_unpaired(&self, lane: &LaneId) -> bool {
+        self.unpaired.contains(lane)
+    }
+
+    pub fn reached(
+        &mut self,
+        link: LinkId,
+        segment: SegmentId,
+        outcome: Result<()>,
+        cx: &mut Context,
+    ) {
+        let Some(&lane) = self.lanes.get(&(link, segment)) else { return };
+        let loan = self.loans.get_mut(&lane).expect("it is lent");
+        loan.way = if outcome.is_ok() { Way::Open } else { Way::Unneeded };
+        if let (Err(error), Lent::Device { insist: false, .. }) = (outcome, &loan.lent)
+            && !over_rdma(link, cx)
+        {
+            let why = format!("the offering GPU cannot reach the pulling one's memory: {error}");
+            self.give_back(lane, Some(Cause::NoPeerAccess.because(why)), cx);
+        }
+    }
+
+    /// A lane's pool may have been registered again, on another ring than its loan is paired with.
+    pub fn check_ring(&mut self, lane: LaneId, ring: RingId) {
+        if self.loans.get(&lane).and_then(|loan| loan.from).is_some_and(|from| from.0 != ring) {
+            self.recalled.insert(lane);
+        }
+    }
+
+    /// The segment that the ring sends from, if the lane has credit.
+    pub fn source(&self, lane: &LaneId, ring: RingId, now: Instant) -> Option<SegmentId> {
+        let loan =
+            self.loans.get(lane).filter(|loan| loan.free != 0 && loan.way != Way::Opening)?;
+        let over = self.recalled.contains(lane) && loan.has_had_its_turn(now);
+        loan.from.filter(|from| from.0 == ring && !over).map(|from| from.1)
     }
 
     /// Takes a granted slot of a lane that has credit, and returns its index and length.
@@ -128,10 +213,12 @@ impl Borrowed {
     pub fn settle(&mut self, wants: impl Fn(&LaneId) -> bool, cx: &mut Context) {
         let done = |lane: &&LaneId| {
             let loan = &self.loans[*lane];
-            loan.busy == 0 && (!wants(lane) || loan.has_had_its_turn(cx.now))
+            loan.busy == 0
+                && loan.way != Way::Opening
+                && (!wants(lane) || loan.has_had_its_turn(cx.now))
         };
         for lane in self.recalled.iter().filter(done).copied().collect::<Vec<_>>() {
-            self.give_back(lane, cx);
+            self.give_back(lane, None, cx);
         }
     }
 
@@ -144,11 +231,20 @@ impl Borrowed {
         self.asked.clear();
     }
 
-    fn give_back(&mut self, lane: LaneId, cx: &mut Context) {
+    fn give_back(&mut self, lane: LaneId, unsuitable: Option<Fallback>, cx: &mut Context) {
         self.recalled.remove(&lane);
+        self.unpaired.remove(&lane);
         if let Some(loan) = self.loans.remove(&lane) {
-            self.lanes.remove(&(lane.0, loan.segment.id));
-            cx.tell_sink(lane.0, ToSink::Return { segment: loan.segment.id });
+            let segment = loan.segment.id;
+            self.lanes.remove(&(lane.0, segment));
+            if loan.way == Way::Open {
+                cx.act(Action::Leave(lane.0, segment));
+            }
+            let message = match unsuitable {
+                Some(why) => ToSink::Unsuitable { segment, why },
+                None => ToSink::Return { segment },
+            };
+            cx.tell_sink(lane.0, message);
         }
     }
 
@@ -156,6 +252,7 @@ impl Borrowed {
         self.loans.retain(|lane, _| lane.0 != link);
         self.lanes.retain(|key, _| key.0 != link);
         self.recalled.retain(|lane| lane.0 != link);
+        self.unpaired.retain(|lane| lane.0 != link);
         self.asked.retain(|lane| lane.0 != link);
     }
 }

@@ -5,16 +5,21 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use kvferry::wire::SegmentId;
-use kvferry::wire::local::ToWorker;
-use kvferry::{Error, ErrorKind, Result, limits};
+use kvferry::wire::local::{ToWorker, Welcome};
+use kvferry::{Error, ErrorKind, Result, Transport, limits};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
-use super::peer::{ToSink, ToSource};
-use super::{LinkId, OrderId, WorkerId};
+use super::peer::{Introduction, Lane, Process, ToSink, ToSource};
+use super::placement::{Cause, Fallback, Traffic};
+use super::{LinkId, OrderId, RingId, WorkerId};
+use crate::config::DeviceRingChoice;
 
 #[derive(Debug)]
 pub(super) struct Context {
     pub now: Instant,
+    pub transport: Transport,
+    pub device_rings: DeviceRingChoice,
+    pub process: Process,
     pub actions: VecDeque<Action>,
     pub links: BTreeMap<LinkId, Link>,
     /// Workers that are not reading their sockets fast enough.
@@ -23,6 +28,9 @@ pub(super) struct Context {
     pub doomed: VecDeque<(LinkId, Error)>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    pub moved_through: Traffic,
+    /// For each ring of a GPU, why it last used host memory, and the causes that have been logged.
+    fallbacks: BTreeMap<RingId, (Fallback, BTreeSet<Cause>)>,
     pub last_link: LinkId,
     last_order: OrderId,
     last_segment: SegmentId,
@@ -36,24 +44,45 @@ pub(super) struct Link {
     pub congested: bool,
     pub sent: u64,
     pub received: u64,
+    /// Whether the source has introduced itself, as it does unless either side is of the first release.
+    pub introduced: bool,
+    /// What it said, on a link that this agent has dialled.
+    pub source: Option<Introduction>,
+    /// The lanes whose source has turned a device segment down, and when.
+    pub unsuitable: BTreeMap<Lane, (Fallback, Instant)>,
 }
 
 impl Link {
     pub fn new(address: SocketAddr, up: bool) -> Self {
-        Self { address, up, congested: false, sent: 0, received: 0 }
+        Self {
+            address,
+            up,
+            congested: false,
+            sent: 0,
+            received: 0,
+            introduced: false,
+            source: None,
+            unsuitable: BTreeMap::new(),
+        }
     }
 }
 
 impl Context {
-    pub fn new(now: Instant, address: SocketAddr) -> Self {
+    pub fn new(now: Instant, welcome: &Welcome) -> Self {
+        let local = Link { introduced: true, ..Link::new(welcome.address, true) };
         Self {
             now,
+            transport: welcome.transport,
+            device_rings: DeviceRingChoice::default(),
+            process: Process::default(),
             actions: VecDeque::new(),
-            links: BTreeMap::from([(LinkId::LOCAL, Link::new(address, true))]),
+            links: BTreeMap::from([(LinkId::LOCAL, local)]),
             congested: BTreeSet::new(),
             doomed: VecDeque::new(),
             bytes_sent: 0,
             bytes_received: 0,
+            moved_through: Traffic::default(),
+            fallbacks: BTreeMap::new(),
             last_link: LinkId::LOCAL,
             last_order: OrderId::default(),
             last_segment: SegmentId::default(),
@@ -85,6 +114,28 @@ impl Context {
 
     pub fn free(&mut self, segment: SegmentId) {
         self.act(Action::Free { segment, quarantined: false });
+    }
+
+    pub fn may_use_host_rings(&self) -> bool {
+        self.device_rings != DeviceRingChoice::Device
+    }
+
+    /// Notes that the ring of a GPU's pool uses host memory.
+    pub fn fell_back(&mut self, ring: RingId, why: Fallback) {
+        let mut logged = self.fallbacks.remove(&ring).map(|(_, logged)| logged).unwrap_or_default();
+        if logged.insert(why.cause) && why.cause != Cause::Configured {
+            let cause = why.cause.name();
+            tracing::warn!(ring = ring.0, cause, why = ?why.detail, "a GPU's pool uses pinned host memory");
+        }
+        self.fallbacks.insert(ring, (why, logged));
+    }
+
+    pub fn fallback(&self, ring: RingId) -> Option<&Fallback> {
+        self.fallbacks.get(&ring).map(|(why, _)| why)
+    }
+
+    pub fn forget_ring(&mut self, ring: RingId) {
+        self.fallbacks.remove(&ring);
     }
 
     pub fn is_up(&self, link: LinkId) -> bool {

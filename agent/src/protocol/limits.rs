@@ -50,6 +50,11 @@ pub const WRITE_STALL: Duration = Duration::from_secs(15);
 pub const FILL_STALL: Duration = Duration::from_secs(15);
 /// Longer than any fill or write, which is all that an honest peer waits for to return a segment.
 pub const RECALL_STALL: Duration = Duration::from_secs(20);
+/// A lost peer's last bytes may still be in this machine's socket buffers when it is known to have
+/// stopped, so its device segments wait this much longer.
+pub const QUARANTINE_GRACE: Duration = Duration::from_millis(250);
+/// How long a lane stays on host memory after its source has turned a device segment down.
+pub const DEVICE_RETRY: Duration = Duration::from_secs(60);
 /// An unused link is closed, since its keep-alives would otherwise grow with the cluster.
 pub const LINK_IDLE: Duration = Duration::from_secs(120);
 /// How often an absent peer is dialled for the sake of notices.

@@ -4,16 +4,20 @@
 //! relays what the two libraries say, and decides only which slot goes where, and when.
 
 mod action;
+mod allocation;
 mod borrowed;
 mod context;
 mod lender;
 pub mod limits;
 pub mod peer;
+mod placement;
 mod pools;
 mod probes;
 mod pump;
+mod quarantine;
 mod receiver;
 mod routes;
+mod send_rings;
 mod sender;
 mod status;
 mod workers;
@@ -22,18 +26,23 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use kvferry::wire::SegmentId;
 use kvferry::wire::local::{Slot, ToWorker, Welcome};
 use kvferry::{Error, Result};
 
-pub use self::action::{Action, Measure, Order, Place, Purpose, Read, Segment, Stage, Write};
+pub use self::action::{
+    Action, Measure, Order, Place, Purpose, Reach, Read, Segment, Stage, Write,
+};
 use self::context::{Context, Link};
-use self::peer::{ToSink, ToSource};
+use self::peer::{Introduction, Process, ToSink, ToSource};
+pub use self::placement::{Cause, Fallback, Location, Traffic};
 use self::pools::Pools;
 use self::receiver::Receiver;
 use self::routes::Routes;
 use self::sender::Sender;
 pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
 use self::workers::Worker;
+pub use crate::config::DeviceRingChoice;
 use crate::policy::DialPolicy;
 
 kvferry::ids! {
@@ -72,12 +81,19 @@ impl Core {
             pools: Pools::default(),
             sender: Sender::default(),
             receiver: Receiver::new(Routes::new(welcome.address, policy)),
-            cx: Context::new(now, welcome.address),
+            cx: Context::new(now, &welcome),
             last_worker: WorkerId::default(),
             next_tick: now,
             draining: false,
             welcome,
         }
+    }
+
+    /// Says where the rings of GPUs' pools go, and which process this is, for its peers' sake.
+    #[must_use]
+    pub fn with_gpus(mut self, device_rings: DeviceRingChoice, process: Process) -> Self {
+        (self.cx.device_rings, self.cx.process) = (device_rings, process);
+        self
     }
 
     /// The next thing to do. Call it until it returns `None` after any events.
@@ -102,6 +118,7 @@ impl Core {
                 Action::ToSource(link, _)
                 | Action::ToSink(link, _)
                 | Action::Write(Write { link, .. })
+                | Action::Reach(Reach { link, .. })
                     if !self.cx.links.contains_key(&link) => {}
                 action => return Some(action),
             }
@@ -116,11 +133,24 @@ impl Core {
         Some(link)
     }
 
+    /// What to send first on an accepted link, if both sides speak version 2.
+    pub fn introduce(&mut self, link: LinkId) -> Introduction {
+        self.cx.links.entry(link).and_modify(|link| link.introduced = true);
+        Introduction { process: self.cx.process.clone(), link }
+    }
+
+    /// What a dialled peer has said of itself. It comes before `link_up`.
+    pub fn introduced(&mut self, link: LinkId, source: Introduction) {
+        let known = |link: &mut Link| (link.introduced, link.source) = (true, Some(source));
+        self.cx.links.entry(link).and_modify(known);
+    }
+
     /// A dialled peer has been authenticated, and has greeted.
     pub fn link_up(&mut self, now: Instant, link: LinkId) {
         self.cx.now = now;
-        if let Some(link) = self.cx.links.get_mut(&link) {
-            link.up = true;
+        if let Some(state) = self.cx.links.get_mut(&link) {
+            state.up = true;
+            self.receiver.lender.quarantine.met(link, &mut self.cx);
             self.receiver.lender.serve_all(&mut self.cx);
         }
     }
@@ -133,6 +163,21 @@ impl Core {
         self.sender.link_down(link, &mut self.cx);
         self.receiver.link_down((link, address), error, refused && up, &mut self.cx);
         self.cx.links.remove(&link);
+    }
+
+    /// The last write of a link that is down has ended.
+    pub fn link_quiet(&mut self, link: LinkId) {
+        self.sender.unsettled.quiet(link, &mut self.cx);
+    }
+
+    /// The answer to an [`Action::Watch`].
+    pub fn peer_exited(&mut self, now: Instant, incarnation: u64) {
+        self.receiver.lender.quarantine.exited(incarnation, now);
+    }
+
+    /// The answer to an [`Action::Reach`].
+    pub fn reached(&mut self, link: LinkId, segment: SegmentId, outcome: Result<()>) {
+        self.sender.pump.borrowed.reached(link, segment, outcome, &mut self.cx);
     }
 
     fn close_link(&mut self, link: LinkId, error: Error) {

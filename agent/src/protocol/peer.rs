@@ -10,13 +10,46 @@ use kvferry::wire::{LegId, PoolId, SegmentId};
 use kvferry::{Error, Transport};
 use serde::{Deserialize, Serialize};
 
-use super::RingId;
+use super::placement::Fallback;
+use super::{LinkId, RingId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
     /// The address in this agent's tickets.
     pub address: SocketAddr,
     pub transport: Transport,
+}
+
+/// From version 2 on, the source's next frame after its [`Greeting`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Introduction {
+    pub process: Process,
+    /// The source's name for this link.
+    pub link: LinkId,
+}
+
+/// One run of an agent, and where it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    /// Random.
+    pub incarnation: u64,
+    /// The kernel's boot id, by which UCX too tells machines apart. `None` if /proc does not say.
+    pub machine: Option<u128>,
+    /// The inode of its PID namespace.
+    pub namespace: Option<u64>,
+    pub pid: u32,
+}
+
+impl Process {
+    pub fn may_share_machine_with(&self, other: &Self) -> bool {
+        self.machine.zip(other.machine).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
+    /// Whether the two see each other's processes, which UCX requires for CUDA IPC.
+    pub fn is_neighbour_of(&self, other: &Self) -> bool {
+        let home = |process: &Self| process.machine.zip(process.namespace);
+        home(self).is_some() && home(self) == home(other)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +94,34 @@ pub enum ToSource {
     },
     /// Asks the agent itself to offer a test pattern.
     Probe,
+
+    // Version 2.
+    /// `Lend`, for the ring of a pool on a GPU.
+    LendAs {
+        lent: Lent,
+        lane: Lane,
+        segment: Remote,
+        slots: u32,
+        slot_len: usize,
+        free: u32,
+    },
+    /// Asks for [`ToSink::Settled`], about a link that the sink has lost, by the source's name for it.
+    Settle {
+        link: LinkId,
+    },
+}
+
+/// Where a lent segment is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lent {
+    Host(Fallback),
+    Device {
+        /// Its CUDA IPC handle, for a source that could open it.
+        #[serde(with = "serde_bytes")]
+        handle: Option<[u8; 64]>,
+        /// Whether the sink has no other kind to lend, so that even a slow write will have to do.
+        insist: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +163,17 @@ pub enum ToSink {
         slot: Slot,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
+    },
+
+    // Version 2.
+    /// Returns a device segment unused, as the lane could only write to it slowly.
+    Unsuitable {
+        segment: SegmentId,
+        why: Fallback,
+    },
+    /// That link is closed, and all its writes have ended.
+    Settled {
+        link: LinkId,
     },
 }
 

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use kvferry::limits::DEVICE_SEGMENTS;
 use kvferry::wire::PoolId;
 use kvferry::wire::local::{Memory, ToWorker};
-use kvferry::{Error, ErrorKind, Result};
+use kvferry::{Error, ErrorKind, Result, Transport};
 
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;
 use super::peer::Remote;
+use super::placement::{Cause, Fallback};
 use super::{OrderId, RingId, WorkerId, limits};
+use crate::config::DeviceRingChoice;
 
 #[derive(Debug, Default)]
 pub(super) struct Pools {
@@ -30,6 +33,8 @@ pub(super) struct Pool {
     pub worker: WorkerId,
     pub ring: RingId,
     pub regions: Option<Rc<Regions>>,
+    /// Regions on a GPU, which wait to see whether the ring is there too.
+    shares: Vec<(Memory, u64)>,
     import: Option<OrderId>,
     /// Whether the worker has been told that it is registered.
     serving: bool,
@@ -40,8 +45,10 @@ pub(super) struct Pool {
 pub(super) struct Ring {
     pub place: Place,
     order: OrderId,
-    /// `None` until it is allocated.
-    pub send: Option<Segment>,
+    /// Whether it was ordered on the GPU. Such a ring may later get slots in host memory too.
+    pub on_device: bool,
+    /// Its segments of send slots. It has none until it is allocated.
+    pub sends: Vec<Segment>,
 }
 
 impl Pools {
@@ -87,23 +94,75 @@ impl Pools {
             }
         }
 
-        let ring = known.unwrap_or_else(|| {
-            let order = cx.order(&place, [Purpose::Send, Purpose::Receive]);
-            let id = self.last_ring.fresh();
-            self.rings.insert(id, Ring { place: place.clone(), order, send: None });
-            id
-        });
-        let imports = shares.into_iter().map(|(memory, len)| Purpose::Import(memory, len));
-        let import = (imports.len() > 0).then(|| cx.order(&place, imports));
-        self.pools.insert(id, Pool { worker, ring, regions: None, import, serving: false });
+        let ring = known.unwrap_or_else(|| self.last_ring.fresh());
+        let mut pool = Pool { worker, ring, regions: None, shares, import: None, serving: false };
+        if place.gpu.is_none() {
+            pool.order_import(&place, cx);
+        }
+        self.pools.insert(id, pool);
+        if known.is_none() {
+            self.order_ring(ring, place, cx);
+        }
         self.announce(cx);
         Ok(())
+    }
+
+    /// A device ring is ordered whole, so that it never has to find more memory beside an engine.
+    fn order_ring(&mut self, id: RingId, place: Place, cx: &mut Context) {
+        let obstacle = place.gpu.as_ref().and_then(|_| match &place.host_ring {
+            _ if cx.device_rings == DeviceRingChoice::Host => {
+                Some(Cause::Configured.because("--device-ring is host"))
+            }
+            _ if cx.transport == Transport::Quic => {
+                Some(Cause::Transport.because("the quic transport sends from host memory"))
+            }
+            why => why.clone().map(|why| Cause::NoIpc.because(why)),
+        });
+        let on_device = place.gpu.is_some();
+        let order = match obstacle {
+            Some(_) => OrderId::default(),
+            None if on_device => {
+                let receive = std::iter::repeat_n(Purpose::DeviceReceive, DEVICE_SEGMENTS);
+                cx.order(&place, [Purpose::DeviceSend].into_iter().chain(receive))
+            }
+            None => cx.order(&place, [Purpose::Send, Purpose::Receive]),
+        };
+        self.rings.insert(id, Ring { place, order, on_device, sends: Vec::new() });
+        obstacle.into_iter().for_each(|why| self.fall_back(id, why, cx));
+    }
+
+    /// Orders a ring in host memory, in place of the one that its GPU cannot have.
+    pub fn fall_back(&mut self, id: RingId, why: Fallback, cx: &mut Context) {
+        if !cx.may_use_host_rings() {
+            let error = ErrorKind::Memory.because(format!(
+                "the agent cannot make a ring on the GPU: {why}; with --device-ring auto it would use host memory"
+            ));
+            return self.abandon_ring(id, &error, cx);
+        }
+        let ring = self.rings.get_mut(&id).expect("it is being made");
+        (ring.order, ring.on_device) =
+            (cx.order(&ring.place, [Purpose::Send, Purpose::Receive]), false);
+        cx.fell_back(id, why);
+    }
+
+    /// Gives up a ring that could not be made, and its pools.
+    pub fn abandon_ring(&mut self, id: RingId, error: &Error, cx: &mut Context) {
+        self.refuse(|_, pool| pool.ring == id, error, cx);
+        self.rings.remove(&id);
+        cx.forget_ring(id);
     }
 
     /// Tells workers of the pools that now have all that they need.
     pub fn announce(&mut self, cx: &mut Context) {
         for (&id, pool) in self.pools.iter_mut().filter(|(_, pool)| !pool.serving) {
-            if let (Some(send), None) = (&self.rings[&pool.ring].send, pool.import) {
+            let ring = &self.rings[&pool.ring];
+            let Some(send) = ring.sends.first() else { continue };
+            // Mapping a GPU's pool takes a context there, and reading into it takes GPUDirect. An
+            // agent that has both has a device ring.
+            if ring.on_device {
+                pool.order_import(&ring.place, cx);
+            }
+            if pool.import.is_none() {
                 pool.serving = true;
                 let outcome = Ok((send.remote.id, pool.regions.is_some()));
                 cx.tell_worker(pool.worker, ToWorker::Registered { pool: id, outcome });
@@ -153,6 +212,15 @@ impl Pools {
     pub fn sweep(&mut self, cx: &mut Context) {
         for regions in self.retiring.extract_if(.., |regions| Rc::strong_count(regions) == 1) {
             regions.0.iter().for_each(|region| cx.free(region.id));
+        }
+    }
+}
+
+impl Pool {
+    fn order_import(&mut self, place: &Place, cx: &mut Context) {
+        if !self.shares.is_empty() {
+            let imports = self.shares.drain(..).map(|(memory, len)| Purpose::Import(memory, len));
+            self.import = Some(cx.order(place, imports));
         }
     }
 }

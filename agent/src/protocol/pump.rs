@@ -13,17 +13,19 @@ use kvferry::wire::local::{Chunk, Slot, ToWorker};
 use kvferry::wire::{LegId, SegmentId};
 use kvferry::{ErrorKind, Result};
 
-use super::action::{Segment, Stage, Write};
+use super::action::{Stage, Write};
 use super::borrowed::Borrowed;
 use super::context::{Context, relayable, require, violation};
 use super::peer::{Lane, ToSink};
+use super::placement::Location;
+use super::send_rings::SendRings;
 use super::{Action, LinkId, RingId, WorkerId, limits};
 
 /// With this many parts, filling and draining the pipeline is a small share of a leg's time.
 const PARTS: u64 = 16;
 /// Below this, a part costs more in wake-ups than it saves by overlapping.
 const SMALLEST_PART: usize = 512 << 10;
-/// Slots are larger than this only where each costs much whatever it holds, as on a shared GPU.
+/// Slots are set larger than this only where each costs much whatever it holds.
 const LARGEST_SPLIT_SLOT: usize = 8 << 20;
 
 pub(super) type LaneId = (LinkId, Lane);
@@ -33,7 +35,7 @@ type Turn = (Reverse<i8>, u64, LegId);
 
 #[derive(Debug, Default)]
 pub(super) struct Pump {
-    rings: BTreeMap<RingId, Ring>,
+    pub rings: SendRings,
     flows: BTreeMap<LegId, Flow>,
     /// How many flows each of a link's lanes has. None is zero.
     lanes: BTreeMap<LinkId, BTreeMap<Lane, usize>>,
@@ -42,18 +44,6 @@ pub(super) struct Pump {
     flights: BTreeMap<Slot, Flight>,
     pub borrowed: Borrowed,
     last_turn: u64,
-}
-
-#[derive(Debug)]
-struct Ring {
-    /// `None` once the ring only waits for its last writes.
-    worker: Option<WorkerId>,
-    segment: SegmentId,
-    slots: usize,
-    slot_len: usize,
-    /// A stack, so that the slot that is still in the cache is used first.
-    free: Vec<u32>,
-    used_by: BTreeMap<LinkId, usize>,
 }
 
 /// How much of a leg is still to be sent.
@@ -107,24 +97,16 @@ impl Pump {
         self.flights.len()
     }
 
-    pub fn add_ring(&mut self, id: RingId, worker: WorkerId, segment: &Segment) {
-        let ring = Ring {
-            worker: Some(worker),
-            segment: segment.remote.id,
-            slots: segment.slots as usize,
-            slot_len: segment.slot_len,
-            free: (0..segment.slots).rev().collect(),
-            used_by: BTreeMap::new(),
-        };
-        self.rings.insert(id, ring);
-    }
-
     /// The ring's legs must have been removed.
     pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
-        let Some(ring) = self.rings.get_mut(&id) else { return };
-        ring.worker = None;
+        self.rings.close(id, cx);
         self.land_where(|flight| flight.ring == id && flight.chunk.is_none(), cx);
-        self.free_if_done(id, cx);
+    }
+
+    /// The ring's legs that have a segment at their sink, and no send slots to suit it.
+    pub fn unpaired_legs(&self, ring: RingId) -> Vec<LegId> {
+        let waits = |flow: &Flow| flow.ring == ring && self.borrowed.is_unpaired(&flow.lane);
+        self.flows.iter().filter(|(_, flow)| waits(flow)).map(|(leg, _)| *leg).collect()
     }
 
     /// Whether a leg of the lane would take its link past [`limits::LANES_PER_PEER`].
@@ -135,6 +117,7 @@ impl Pump {
 
     pub fn add(&mut self, leg: LegId, flow: Flow) {
         *self.lanes.entry(flow.lane.0).or_default().entry(flow.lane.1).or_default() += 1;
+        self.borrowed.check_ring(flow.lane, flow.ring);
         self.flows.insert(leg, flow);
         self.update(leg, |_| {});
     }
@@ -176,9 +159,11 @@ impl Pump {
 
     /// Hands out every slot that can be handed out, and gives back what was recalled.
     pub fn run(&mut self, cx: &mut Context) {
-        while let Some((turn, lane)) = self.next(cx.now) {
+        let ring = |lane: &LaneId| Some(self.flows[&self.queues.get(lane)?.first()?.2].ring);
+        self.borrowed.pair(ring, &mut self.rings, cx);
+        while let Some((turn, lane, from)) = self.next(cx.now) {
             dequeue(&mut self.queues, lane, turn);
-            self.fill(turn.2, cx);
+            self.fill(turn.2, from, cx);
         }
         self.borrowed.settle(|lane| self.queues.contains_key(lane), cx);
         for &lane in self.queues.keys() {
@@ -186,28 +171,26 @@ impl Pump {
         }
     }
 
-    fn next(&self, now: Instant) -> Option<(Turn, LaneId)> {
-        let heads = self.queues.iter().filter_map(|(lane, queue)| Some((*queue.first()?, *lane)));
-        let can_go = |((_, _, leg), lane): &(Turn, LaneId)| {
-            let ring = &self.rings[&self.flows[leg].ring];
-            // Half for each peer, so that a frozen one starves no other.
-            let within_share = ring.used_by.get(&lane.0).is_none_or(|used| 2 * used < ring.slots);
-            !ring.free.is_empty() && within_share && self.borrowed.has_credit(lane, now)
+    fn next(&self, now: Instant) -> Option<(Turn, LaneId, SegmentId)> {
+        let can_go = |(lane, queue): (&LaneId, &BTreeSet<Turn>)| {
+            let turn = *queue.first()?;
+            let from = self.borrowed.source(lane, self.flows[&turn.2].ring, now)?;
+            self.rings.has_room(from, lane.0).then_some((turn, *lane, from))
         };
-        heads.filter(can_go).min()
+        self.queues.iter().filter_map(can_go).min()
     }
 
-    fn fill(&mut self, leg: LegId, cx: &mut Context) {
+    fn fill(&mut self, leg: LegId, from: SegmentId, cx: &mut Context) {
         let flow = &self.flows[&leg];
-        let ring = self.rings.get_mut(&flow.ring).expect("a leg's ring is open");
-        let worker = ring.worker.expect("a leg's ring is open");
-        let slot = Slot { segment: ring.segment, index: ring.free.pop().expect("`next` saw one") };
-        *ring.used_by.entry(flow.lane.0).or_default() += 1;
+        let slot = self.rings.take(from, flow.lane.0);
+        let slots = self.rings.slots(from);
+        let worker = slots.worker.expect("a leg's ring is open");
         let (index, slot_len) = self.borrowed.reserve(&flow.lane);
-        let slot_len = slot_len.min(ring.slot_len);
+        let slot_len = slot_len.min(slots.slot_len);
         // Other legs that wait for the lane overlap with this one as its own parts would.
-        let capacity =
-            if self.queues.contains_key(&flow.lane) { slot_len } else { flow.portion(slot_len) };
+        // A device slot costs a switch between processes on the GPU, whatever it holds.
+        let whole = self.queues.contains_key(&flow.lane) || slots.location == Location::Device;
+        let capacity = if whole { slot_len } else { flow.portion(slot_len) };
         let (ring, lane, ready, since) = (flow.ring, flow.lane, flow.ready, cx.now);
         self.flights
             .insert(slot, Flight { ring, leg, lane, index, capacity, ready, since, chunk: None });
@@ -226,7 +209,7 @@ impl Pump {
         cx: &mut Context,
     ) -> Result<()> {
         let theirs = |flight: &&mut Flight| {
-            flight.chunk.is_none() && self.rings[&flight.ring].worker == Some(worker)
+            flight.chunk.is_none() && self.rings.slots(slot.segment).worker == Some(worker)
         };
         let flight = self.flights.get_mut(&slot).filter(theirs);
         let flight =
@@ -261,10 +244,12 @@ impl Pump {
         let Some(flight) = self.flights.get(&slot).filter(writing) else { return };
         let leg = self.flows.get(&flight.leg).map(|flow| flow.theirs);
         let segment = self.borrowed.target(&flight.lane, flight.index).0.id;
+        let location = self.rings.slots(slot.segment).location;
         let Flight { index, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
         cx.took(Stage::Wire, since);
         if let Some((leg, chunk)) = leg.zip(chunk) {
             cx.sent(link, chunk.payload as u64);
+            *cx.moved_through.through(location) += chunk.payload as u64;
             cx.tell_sink(link, ToSink::Filled { leg, slot: Slot { segment, index }, chunk });
         }
     }
@@ -278,13 +263,7 @@ impl Pump {
     fn land(&mut self, slot: Slot, delivered: bool, cx: &mut Context) -> Flight {
         let flight = self.flights.remove(&slot).expect("the slot is in use");
         self.borrowed.release(&flight.lane, flight.index, delivered, cx.now);
-        let ring = self.rings.get_mut(&flight.ring).expect("a ring outlives its flights");
-        ring.free.push(slot.index);
-        ring.used_by.retain(|&link, used| {
-            *used -= usize::from(link == flight.lane.0);
-            *used > 0
-        });
-        self.free_if_done(flight.ring, cx);
+        self.rings.give_back(slot, flight.lane.0, cx);
         flight
     }
 
@@ -292,13 +271,6 @@ impl Pump {
         let slots = self.flights.iter().filter(|(_, flight)| chosen(flight)).map(|(slot, _)| *slot);
         for slot in slots.collect::<Vec<_>>() {
             self.land(slot, false, cx);
-        }
-    }
-
-    fn free_if_done(&mut self, id: RingId, cx: &mut Context) {
-        let done = |_: &RingId, ring: &mut Ring| ring.worker.is_none() && ring.used_by.is_empty();
-        for (_, ring) in self.rings.extract_if(id..=id, done) {
-            cx.free(ring.segment);
         }
     }
 
@@ -311,9 +283,9 @@ impl Pump {
 
     /// Workers that sit on a slot. Its sink would in time close the link, on everybody's pulls.
     pub fn stuck_workers(&self, now: Instant) -> impl Iterator<Item = WorkerId> {
-        let fills = self.flights.values().filter(|flight| flight.chunk.is_none());
-        let overdue = fills.filter(move |flight| now >= flight.since + limits::FILL_STALL);
-        overdue.filter_map(|flight| self.rings[&flight.ring].worker)
+        let fills = self.flights.iter().filter(|(_, flight)| flight.chunk.is_none());
+        let overdue = fills.filter(move |(_, flight)| now >= flight.since + limits::FILL_STALL);
+        overdue.filter_map(|(slot, _)| self.rings.slots(slot.segment).worker)
     }
 
     pub fn tick(&mut self, cx: &mut Context) {

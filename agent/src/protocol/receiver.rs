@@ -19,7 +19,7 @@ use super::pools::{Pools, Regions};
 use super::probes::Probes;
 use super::pump::LaneId;
 use super::routes::Routes;
-use super::{Action, LinkId, ReadId, RingId, WorkerId, limits};
+use super::{Action, LinkId, ReadId, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Receiver {
@@ -230,8 +230,13 @@ impl Receiver {
         }
     }
 
-    pub fn fail_ring(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
-        let ids = self.legs.iter().filter(|(_, leg)| leg.lane.1.ring == ring).map(|(id, _)| *id);
+    pub fn fail_where(
+        &mut self,
+        chosen: impl Fn(&LaneId) -> bool,
+        error: &Error,
+        cx: &mut Context,
+    ) {
+        let ids = self.legs.iter().filter(|(_, leg)| chosen(&leg.lane)).map(|(id, _)| *id);
         ids.collect::<Vec<_>>().into_iter().for_each(|id| self.fail(id, error, cx));
     }
 
@@ -272,7 +277,7 @@ impl Receiver {
                 match self.legs.get_mut(&leg).filter(is_open) {
                     Some(leg) => {
                         require(leg.lane == lane, "a slot of another lane was used")?;
-                        self.lender.hand_over(slot, cx.now);
+                        self.lender.hand_over(slot, chunk.payload, cx);
                         cx.tell_worker(
                             leg.worker,
                             ToWorker::Arrived { leg: leg.theirs, slot, chunk },
@@ -285,7 +290,11 @@ impl Receiver {
                 self.lender.granted(link, slot, bytes.len())?;
                 cx.act(Action::Store(link, slot, bytes));
             }
-            ToSink::Return { segment } => self.lender.returned(link, segment, cx)?,
+            ToSink::Return { segment } => self.lender.returned(link, segment, None, cx)?,
+            ToSink::Unsuitable { segment, why } => {
+                self.lender.returned(link, segment, Some(why.of_peer()), cx)?;
+            }
+            ToSink::Settled { link: lost } => self.lender.quarantine.settled(link, lost, cx),
             ToSink::Noted { id } => self.routes.noted(link, id, cx),
             ToSink::Probe(answer) => self.probes.answered(link, answer, cx)?,
         }
@@ -322,6 +331,7 @@ impl Receiver {
 
     pub fn tick(&mut self, cx: &mut Context) {
         self.lender.tick(cx);
+        self.lender.quarantine.tick(&mut self.routes, cx);
         self.routes.tick(|link| self.lender.has_legs(link), cx);
     }
 }

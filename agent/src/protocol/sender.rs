@@ -9,9 +9,11 @@ use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind, Result};
 
 use super::context::{Context, relayable, require, within};
-use super::peer::{Lane, ToSink, ToSource};
+use super::peer::{Lane, Lent, ToSink, ToSource};
+use super::placement::{Cause, OLD_PEER};
 use super::pools::{Pools, Regions};
 use super::pump::{Flow, Pump};
+use super::quarantine::Unsettled;
 use super::{Action, LinkId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
@@ -21,6 +23,7 @@ pub(super) struct Sender {
     links: BTreeMap<LinkId, BTreeMap<LegId, LegId>>,
     last_leg: LegId,
     pub pump: Pump,
+    pub unsettled: Unsettled,
 }
 
 #[derive(Debug)]
@@ -76,7 +79,41 @@ impl Sender {
                 }
             }
             ToSource::Lend { lane, segment, slots, slot_len, free } => {
-                self.pump.borrowed.lend((link, lane), segment, (slots, slot_len, free), cx.now)?;
+                let lent = Lent::Host(match cx.links[&link].introduced {
+                    true => Cause::PeerOnHost.because("the pulling pool is there"),
+                    false => Cause::OldPeer.because(OLD_PEER),
+                });
+                self.pump.borrowed.lend(
+                    (link, lane),
+                    segment,
+                    lent,
+                    (slots, slot_len, free),
+                    cx.now,
+                )?;
+            }
+            ToSource::LendAs { lent, lane, segment, slots, slot_len, free } => {
+                if matches!(lent, Lent::Device { .. }) && link != LinkId::LOCAL {
+                    self.unsettled.note(link);
+                }
+                self.pump.borrowed.lend(
+                    (link, lane),
+                    segment,
+                    lent,
+                    (slots, slot_len, free),
+                    cx.now,
+                )?;
+            }
+            ToSource::Settle { link: lost } => {
+                // Any link that is still open could be lent a segment yet, by a message on its way.
+                if cx
+                    .links
+                    .get(&lost)
+                    .is_some_and(|it| it.address == cx.links[&link].address && it.source.is_none())
+                {
+                    self.unsettled.note(lost);
+                    cx.doomed.push_back((lost, ErrorKind::Closed.because("its peer has lost it")));
+                }
+                self.unsettled.ask(link, lost, cx);
             }
             ToSource::Credit { slot } => self.pump.borrowed.credit(link, slot)?,
             ToSource::Recall { segment } => self.pump.borrowed.recall(link, segment),
@@ -172,6 +209,15 @@ impl Sender {
     /// A copy between two of this agent's rings has failed. Unlike a write, it is over.
     pub fn write_failed(&mut self, slot: Slot, error: Error, cx: &mut Context) {
         let Some(id) = self.pump.abandon(slot, cx) else { return };
+        self.fail(id, error, cx);
+    }
+
+    /// The ring cannot have the host slots that some of its legs wait for.
+    pub fn no_send_slots(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
+        self.pump.unpaired_legs(ring).into_iter().for_each(|id| self.fail(id, error.clone(), cx));
+    }
+
+    fn fail(&mut self, id: LegId, error: Error, cx: &mut Context) {
         if let Some(worker) = self.legs.get(&id).and_then(|leg| leg.worker) {
             cx.tell_worker(worker, ToWorker::Close { leg: id });
             self.refuse(worker, id, error, cx);

@@ -7,7 +7,8 @@ use kvferry::Transport;
 use kvferry::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
-use super::{Core, LinkId, WorkerId};
+use super::placement::{Fallback, Location, Traffic};
+use super::{Core, LinkId, RingId, WorkerId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -28,11 +29,16 @@ pub struct Status {
     pub slots_in_use: u64,
     pub lent_segments: u64,
     pub quarantined_segments: u64,
-    /// GPU memory that a lost peer may still write, and that is kept until the agent exits.
+    /// GPU memory that a lost peer may still write, and that is out of use until it cannot.
     pub stranded_bytes: u64,
     /// Releases, declines and renewals that their peers have not confirmed.
     pub notices: u64,
     pub ring_bytes: u64,
+    /// The part of `ring_bytes` that is on GPUs.
+    #[serde(default)]
+    pub device_bytes: u64,
+    #[serde(default)]
+    pub moved_through: Traffic,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     pub worker_details: Vec<WorkerStatus>,
@@ -57,6 +63,18 @@ pub struct RingStatus {
     pub memory: String,
     pub slot_bytes: u64,
     pub bytes: u64,
+    #[serde(default)]
+    pub location: Location,
+    #[serde(default)]
+    pub device_bytes: u64,
+    /// For a pinned host ring, why it was last used.
+    pub fallback: Option<Fallback>,
+}
+
+impl WorkerStatus {
+    pub fn device_bytes(&self) -> u64 {
+        self.rings.iter().map(|ring| ring.device_bytes).sum()
+    }
 }
 
 /// The bytes count from when the peer connected.
@@ -68,7 +86,7 @@ pub struct PeerStatus {
 }
 
 impl Core {
-    /// `certificate_expires` and `stranded_bytes` are the caller's to fill in.
+    /// `certificate_expires` is the caller's to fill in, and its own `stranded_bytes` to add.
     pub fn status(&self) -> Status {
         let attached = self.workers.iter().filter(|(_, worker)| worker.is_attached());
         let workers: Vec<_> = attached.map(|(&id, _)| self.worker_status(id)).collect();
@@ -98,9 +116,11 @@ impl Core {
             slots_in_use: (self.sender.pump.slots_in_use() + lender.slots_in_use()) as u64,
             lent_segments: lender.lent() as u64,
             quarantined_segments: lender.quarantined() as u64,
-            stranded_bytes: 0,
+            stranded_bytes: lender.stranded_bytes(),
             notices: self.receiver.routes.notices() as u64,
             ring_bytes: total(|worker| worker.rings.iter().map(|ring| ring.bytes).sum()),
+            device_bytes: total(WorkerStatus::device_bytes),
+            moved_through: self.cx.moved_through,
             bytes_sent: self.cx.bytes_sent,
             bytes_received: self.cx.bytes_received,
             worker_details: workers,
@@ -111,16 +131,7 @@ impl Core {
     fn worker_status(&self, id: WorkerId) -> WorkerStatus {
         let worker = &self.workers[&id];
         let Holding { offers, pulls, blocks } = worker.holding;
-        let rings = self.pools.rings_of(id).filter_map(|(id, ring)| {
-            let send = ring.send.as_ref()?;
-            let segments = self.receiver.lender.segments_of(id).chain([send]);
-            Some(RingStatus {
-                gpu: ring.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.clone()),
-                memory: send.backing.clone(),
-                slot_bytes: send.slot_len as u64,
-                bytes: segments.map(|segment| segment.remote.len).sum(),
-            })
-        });
+        let rings = self.pools.rings_of(id).flat_map(|(id, _)| self.ring_status(id));
         WorkerStatus {
             pid: worker.pid,
             pools: self.pools.of(id).count() as u64,
@@ -131,5 +142,27 @@ impl Core {
             held_blocks: blocks,
             rings: rings.collect(),
         }
+    }
+
+    /// A ring's part on its GPU, and then its part in host memory, of those that it has.
+    fn ring_status(&self, id: RingId) -> impl Iterator<Item = RingStatus> {
+        let ring = &self.pools.rings[&id];
+        Location::ALL.into_iter().filter_map(move |location| {
+            let segments = ring.sends.iter().chain(self.receiver.lender.segments_of(id));
+            let mut here = segments.filter(|it| it.location(&ring.place) == location).peekable();
+            let first = *here.peek()?;
+            let bytes = here.map(|segment| segment.remote.len).sum();
+            let fallback = self.cx.fallback(id).filter(|_| location == Location::PinnedHost);
+            let why = fallback.map(|why| format!(" ({why})")).unwrap_or_default();
+            Some(RingStatus {
+                gpu: ring.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.clone()),
+                memory: first.backing.clone() + &why,
+                slot_bytes: first.slot_len as u64,
+                bytes,
+                location,
+                device_bytes: if location == Location::Device { bytes } else { 0 },
+                fallback: fallback.cloned(),
+            })
+        })
     }
 }

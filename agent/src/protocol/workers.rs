@@ -8,7 +8,7 @@ use kvferry::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
 
 use super::context::{relayable, require};
-use super::{Action, Core, Measure, OrderId, Place, RingId, Segment, WorkerId, limits};
+use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -163,51 +163,16 @@ impl Core {
         }
     }
 
-    /// The answer to an [`Action::Allocate`], in the order's order.
-    pub fn allocated(&mut self, now: Instant, order: OrderId, outcome: Result<Vec<Segment>>) {
-        let Self { pools, sender, receiver, cx, .. } = self;
-        cx.now = now;
-        let (new, direct) = (pools.ring_awaiting(order), pools.pool_awaiting(order));
-        match (outcome, new, direct, receiver.lender.take_order(order)) {
-            (Ok(segments), Some(id), ..) => {
-                let [send, receive]: [Segment; 2] = segments.try_into().expect("two were ordered");
-                let ring = pools.rings.get_mut(&id).expect("it awaits the order");
-                cx.tell_worker(ring.place.worker, send.announcement(&ring.place));
-                sender.pump.add_ring(id, ring.place.worker, &send);
-                receiver.lender.add_ring(id, ring.place.clone(), receive, cx);
-                ring.send = Some(send);
-                pools.announce(cx);
-            }
-            (Ok(regions), _, Some(pool), _) => pools.imported(pool, regions, cx),
-            (Ok(segments), .., Some(ring)) => {
-                segments
-                    .into_iter()
-                    .for_each(|segment| receiver.lender.add_segment(ring, segment, cx));
-            }
-            (Ok(unwanted), ..) => unwanted.iter().for_each(|segment| cx.free(segment.remote.id)),
-            (Err(error), Some(ring), ..) => {
-                pools.refuse(|_, pool| pool.ring == ring, &error, cx);
-                pools.rings.remove(&ring);
-            }
-            (Err(error), _, Some(pool), _) => pools.refuse(|id, _| id == pool, &error, cx),
-            (Err(error), .., Some(ring)) => {
-                if !receiver.lender.order_failed(ring, cx) {
-                    receiver.fail_ring(ring, &error, cx);
-                }
-            }
-            (Err(_), ..) => {}
-        }
-    }
-
     /// The ring's pools must have been unregistered.
     fn close_ring(&mut self, id: RingId, error: &Error) {
         let Some(ring) = self.pools.rings.remove(&id) else { return };
-        if let Some(send) = ring.send {
+        for send in ring.sends {
             self.cx.tell_worker(ring.place.worker, ToWorker::Unmap { id: send.remote.id });
         }
-        self.receiver.fail_ring(id, error, &mut self.cx);
+        self.receiver.fail_where(|lane| lane.1.ring == id, error, &mut self.cx);
         self.receiver.lender.close_ring(id, &mut self.cx);
         self.sender.pump.close_ring(id, &mut self.cx);
+        self.cx.forget_ring(id);
     }
 
     /// Cuts a worker off, and tells it why.

@@ -1,7 +1,7 @@
 //! Joins the protocol to the world: every event goes in here, and its actions are carried out at once.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use kvferry::{Error, ErrorKind, Result, Transport};
 use serde::Serialize;
 use tokio::task::spawn_local;
 
+use super::neighbour;
 use super::worker::Connection;
 use crate::control::{self, Control, Link};
 use crate::metrics::{Snapshot, Tally};
@@ -33,12 +34,15 @@ struct State {
     tally: Option<Tally>,
     workers: HashMap<WorkerId, Rc<Connection>>,
     links: HashMap<LinkId, Rc<Link>>,
+    /// The incarnations of the agents whose exit a task waits for.
+    watched: HashSet<u64>,
 }
 
 impl Hub {
     pub(super) fn new(core: Core, mover: Mover, control: Rc<Control>, prober: Prober) -> Self {
-        let (tally, workers, links) = Default::default();
-        Self(Rc::new(RefCell::new(State { core, mover, control, prober, tally, workers, links })))
+        let (tally, workers, links, watched) = Default::default();
+        let state = State { core, mover, control, prober, tally, workers, links, watched };
+        Self(Rc::new(RefCell::new(state)))
     }
 
     /// Gives the protocol some events, and does what follows from them.
@@ -66,10 +70,11 @@ impl Hub {
     pub fn status(&self) -> Status {
         let state = self.0.borrow();
         let expires = state.control.not_after().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let status = state.core.status();
         Status {
             certificate_expires: expires.as_secs(),
-            stranded_bytes: state.mover.stranded_bytes(),
-            ..state.core.status()
+            stranded_bytes: status.stranded_bytes + state.mover.stranded_bytes(),
+            ..status
         }
     }
 
@@ -103,6 +108,15 @@ impl Hub {
                 Done::Allocated(order, made) => {
                     core.allocated(now, order, made.map(|made| mover.adopt(made)));
                 }
+                Done::NoDeviceRing(order, why) => core.no_device_ring(now, order, why),
+                Done::Rekeyed(segment, outcome) => core.rekeyed(now, segment, outcome),
+                Done::Reached(link, segment, outcome) => core.reached(link, segment, outcome),
+                Done::Quiet(link) => {
+                    if mover.is_quiet(link) {
+                        core.link_quiet(link);
+                    }
+                }
+                Done::GaveUp(link) => mover.give_up(link),
                 Done::Written(link, slot, outcome) => core.written(now, link, slot, outcome),
                 Done::Drained(read, bytes) => core.drained(now, read, bytes),
             });
@@ -145,7 +159,11 @@ impl State {
             Action::ToSink(link, message) => self.tell_peer(link, &message),
             Action::Close(link, error) => self.close(link, &error),
             Action::Allocate(order) => self.allocate(order),
-            Action::Free { segment, quarantined } => self.mover.free(segment, quarantined),
+            Action::Free { segment, .. } => self.mover.free(segment),
+            Action::Rekey(segment) => self.mover.rekey(segment),
+            Action::Watch { incarnation, pid } => self.watch(incarnation, pid, hub.clone()),
+            Action::Reach(reach) => self.mover.reach(reach),
+            Action::Leave(link, segment) => self.mover.leave(link, segment),
             Action::Write(write) => self.write(write, hub),
             Action::Store(link, slot, bytes) => self.store(link, slot, &bytes),
             Action::Read(read) => self.mover.read(read),
@@ -158,6 +176,22 @@ impl State {
                 });
             }
         }
+    }
+
+    fn watch(&mut self, incarnation: u64, pid: u32, hub: Hub) {
+        if !self.watched.insert(incarnation) {
+            return;
+        }
+        spawn_local(async move {
+            let exited = neighbour::exit_of(pid).await;
+            hub.change(|state| {
+                state.watched.remove(&incarnation);
+                match exited {
+                    Ok(()) => state.core.peer_exited(Instant::now(), incarnation),
+                    Err(error) => tracing::warn!(pid, %error, "cannot watch a lost peer's process"),
+                }
+            });
+        });
     }
 
     fn write(&mut self, write: Write, hub: &Hub) {

@@ -1,6 +1,7 @@
 //! The running agent: one control thread for the protocol, the Unix socket and QUIC.
 
 mod hub;
+mod neighbour;
 mod socket;
 mod worker;
 
@@ -72,7 +73,8 @@ async fn serve(
         PathChoice::Direct => PathPolicy::Direct,
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
-    let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy);
+    let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
+        .with_gpus(config.device_ring, neighbour::this_process());
     let hub = Hub::new(core, mover, control.clone(), Prober::new(config.socket.clone()));
     if let Some(listener) = http {
         hub.snapshot();

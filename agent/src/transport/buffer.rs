@@ -5,7 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use kvferry::cuda::Gpu;
 use kvferry::{DeviceStorage, HostStorage, MemoryDescriptor, StorageError, register_with_nixl};
+use parking_lot::Mutex;
 
 /// Whoever holds this keeps the memory mapped and registered.
 #[derive(Debug)]
@@ -13,7 +15,7 @@ pub struct Buffer {
     /// The index of the owner whose NIXL agent knows it.
     pub(super) owner: usize,
     pub(super) slot_len: usize,
-    registration: Option<Box<dyn MemoryDescriptor>>,
+    registration: Mutex<Option<Box<dyn MemoryDescriptor>>>,
     /// `None` only while it is dropped.
     storage: Option<Storage>,
 }
@@ -31,17 +33,22 @@ impl Buffer {
         owner: usize,
         nixl: Option<&nixl_sys::Agent>,
     ) -> Result<Self, StorageError> {
-        let register = |agent| -> Result<Box<dyn MemoryDescriptor>, StorageError> {
-            Ok(match &storage {
-                Storage::Host(host) => Box::new(register_with_nixl(host.clone(), agent, None)?),
-                Storage::Device(device) => {
-                    kvferry::cuda::context(device.device())?;
-                    Box::new(register_with_nixl(device.clone(), agent, None)?)
-                }
-            })
-        };
-        let registration = nixl.map(register).transpose()?;
-        Ok(Self { owner, slot_len, registration, storage: Some(storage) })
+        let buffer =
+            Self { owner, slot_len, registration: Mutex::new(None), storage: Some(storage) };
+        nixl.into_iter().try_for_each(|agent| buffer.register(agent))?;
+        Ok(buffer)
+    }
+
+    /// Ends any earlier registration first, so that its key no longer works.
+    pub(super) fn register(&self, agent: &nixl_sys::Agent) -> Result<(), StorageError> {
+        let _current = self.gpu().map(Gpu::enter).transpose()?;
+        let mut registration = self.registration.lock();
+        *registration = None;
+        *registration = Some(match self.storage.as_ref().expect("it is not being dropped") {
+            Storage::Host(host) => Box::new(register_with_nixl(host.clone(), agent, None)?),
+            Storage::Device(device) => Box::new(register_with_nixl(device.clone(), agent, None)?),
+        });
+        Ok(())
     }
 
     fn memory(&self) -> &dyn MemoryDescriptor {
@@ -59,9 +66,14 @@ impl Buffer {
         self.memory().size()
     }
 
-    /// The ordinal of the GPU that it is on.
+    /// The GPU that it is on.
+    pub(super) fn gpu(&self) -> Option<&Gpu> {
+        self.memory().as_any().downcast_ref::<DeviceStorage>().map(|storage| &**storage.gpu())
+    }
+
+    /// That GPU's ordinal.
     pub(super) fn device(&self) -> Option<u32> {
-        self.memory().as_any().downcast_ref().map(DeviceStorage::device)
+        self.gpu().map(|gpu| gpu.ordinal)
     }
 
     pub fn host(&self) -> Option<&HostStorage> {
@@ -99,8 +111,8 @@ impl Buffer {
         let (source, target) = (self.addr() + from, other.addr() + to);
         // SAFETY: both ranges lie in separate allocations that the two buffers keep mapped.
         unsafe {
-            match self.device().or(other.device()) {
-                Some(device) => return kvferry::cuda::copy(target, source, len, device),
+            match self.gpu().or(other.gpu()) {
+                Some(gpu) => return gpu.copy(target, source, len),
                 None => std::ptr::copy_nonoverlapping(source as *const u8, target as *mut u8, len),
             }
         }
@@ -129,8 +141,9 @@ impl Drop for Buffer {
     /// UCX over TCP copies to whatever address a late message names, and peers' NIXL refuses an address
     /// that comes back with a new key. So the addresses of registered host memory are never given up.
     fn drop(&mut self) {
-        let _ = self.device().map(kvferry::cuda::context);
-        let was_registered = self.registration.take().is_some();
+        let current = self.gpu().map(Gpu::enter);
+        let was_registered = self.registration.lock().take().is_some();
+        drop(current);
         if let Some(Storage::Host(host)) = self.storage.take()
             && let Some(host) = Arc::into_inner(host).filter(|_| was_registered)
         {

@@ -70,11 +70,6 @@ fn select(ports: &[Port], wanted: &[String]) -> Result<Vec<String>> {
     Ok(chosen)
 }
 
-/// Whether the kernel lets RDMA cards reach the memory of this GPU, by either way that UCX knows.
-pub fn has_gpudirect(_: u32) -> bool {
-    true
-}
-
 /// The network interface that has this address.
 pub fn interface_of(ip: IpAddr) -> Result<String> {
     let ip = ip.to_canonical();

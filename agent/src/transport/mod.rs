@@ -5,10 +5,13 @@
 
 mod buffer;
 pub mod devices;
+mod gpus;
+mod neighbours;
 mod nixl;
 mod owner;
 mod rings;
-mod ucx;
+pub mod trial;
+pub mod ucx;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -23,18 +26,29 @@ use kvferry::wire::local::Slot;
 use tokio::sync::mpsc::UnboundedSender;
 
 pub use self::buffer::Buffer;
+use self::gpus::Gpus;
 use self::owner::{Command, Owner};
 use self::rings::Rings;
 use crate::config::{Config, TransportChoice};
-use crate::protocol::{LinkId, Order, OrderId, Read, ReadId, Segment, Write};
+use crate::protocol::peer::Remote;
+use crate::protocol::{
+    Cause, Fallback, LinkId, Order, OrderId, Purpose, Reach, Read, ReadId, Segment, Write,
+};
 use crate::topology::Topology;
 
 /// What the owners have finished.
 #[derive(Debug)]
 pub enum Done {
     Allocated(OrderId, kvferry::Result<Vec<(Segment, Arc<Buffer>)>>),
+    NoDeviceRing(OrderId, Fallback),
+    Rekeyed(SegmentId, kvferry::Result<Remote>),
+    Reached(LinkId, SegmentId, kvferry::Result<()>),
     Written(LinkId, Slot, kvferry::Result<()>),
     Drained(ReadId, kvferry::Result<u64>),
+    /// One owner has no write left for a link that is down.
+    Quiet(LinkId),
+    /// It has stopped waiting for one, which may therefore land at any time.
+    GaveUp(LinkId),
 }
 
 /// Hands the protocol's work to the owner threads.
@@ -43,7 +57,11 @@ pub struct Mover {
     pub transport: Transport,
     topology: Topology,
     rings: Arc<Rings>,
+    gpus: Arc<Gpus>,
     owners: Vec<Owner>,
+    done: UnboundedSender<Done>,
+    /// For each link that is down, how many owners may still be writing to it.
+    closing: HashMap<LinkId, usize>,
     buffers: HashMap<SegmentId, Arc<Buffer>>,
 }
 
@@ -64,7 +82,16 @@ impl Mover {
             Owner::spawn(index, device, place, rings.clone(), done.clone())
         });
         let owners = owners.collect::<Result<_>>()?;
-        Ok(Self { transport, topology, rings, owners, buffers: HashMap::new() })
+        Ok(Self {
+            transport,
+            topology,
+            rings,
+            gpus: Arc::default(),
+            owners,
+            done: done.clone(),
+            closing: HashMap::new(),
+            buffers: HashMap::new(),
+        })
     }
 
     /// The network devices in use, as UCX names them.
@@ -89,7 +116,27 @@ impl Mover {
             owner.device.as_deref().map(devices::card) == placement.card.as_deref()
         });
         let owner = nearest.unwrap_or(order.place.worker.0 as usize % self.owners.len());
-        self.owners[owner].send(Command::Allocate(order, files, placement.numa_node));
+        match order.segments.first() {
+            Some((_, Purpose::DeviceSend)) => {
+                self.allocate_on_gpu(order, self.owners[owner].clone())
+            }
+            _ => self.owners[owner].send(Command::Allocate(order, files, placement.numa_node)),
+        }
+    }
+
+    fn allocate_on_gpu(&self, order: Order, owner: Owner) {
+        let (id, gpus, done) = (order.id, self.gpus.clone(), self.done.clone());
+        let port = owner.device.clone().filter(|_| self.transport == Transport::Rdma);
+        let prepare = move || match gpus
+            .open(order.place.gpu.as_ref().expect("it is for a GPU"), port.as_deref())
+        {
+            Ok(gpu) => owner.send(Command::AllocateOn(gpu, order)),
+            Err(why) => drop(done.send(Done::NoDeviceRing(id, why))),
+        };
+        if let Err(cause) = std::thread::Builder::new().name("kvferry-gpu".into()).spawn(prepare) {
+            let why = Cause::Failed.because(format!("the agent cannot start a thread: {cause}"));
+            let _ = self.done.send(Done::NoDeviceRing(id, why));
+        }
     }
 
     /// Takes what [`Done::Allocated`] has brought.
@@ -99,10 +146,26 @@ impl Mover {
         segments
     }
 
-    pub fn free(&mut self, id: SegmentId, quarantined: bool) {
+    /// Host memory that NIXL has known is never unmapped, so a quarantined segment needs no more.
+    pub fn free(&mut self, id: SegmentId) {
         if let Some(buffer) = self.buffers.remove(&id) {
-            self.owners[buffer.owner].send(Command::Free(buffer, quarantined));
+            self.owners[buffer.owner].send(Command::Free(buffer));
         }
+    }
+
+    pub fn rekey(&self, id: SegmentId) {
+        let buffer = self.buffer(id).clone();
+        self.owners[buffer.owner].send(Command::Rekey(id, buffer));
+    }
+
+    pub fn reach(&self, reach: Reach) {
+        let from = self.buffer(reach.from).clone();
+        let local = (reach.link == LinkId::LOCAL).then(|| self.buffer(reach.to.id).clone());
+        self.owners[from.owner].send(Command::Reach(reach, from, local));
+    }
+
+    pub fn leave(&self, link: LinkId, segment: SegmentId) {
+        self.owners.iter().for_each(|owner| owner.send(Command::Leave(link, segment)));
     }
 
     /// Writes with NIXL or, on the local link, copies.
@@ -121,8 +184,21 @@ impl Mover {
     }
 
     /// Gives up the link's writes, and in time what NIXL knows of its peer.
-    pub fn link_down(&self, link: LinkId) {
+    pub fn link_down(&mut self, link: LinkId) {
+        *self.closing.entry(link).or_default() += self.owners.len();
         self.owners.iter().for_each(|owner| owner.send(Command::LinkDown(link)));
+    }
+
+    /// Takes a [`Done::Quiet`], and says whether it was the last owner's.
+    pub fn is_quiet(&mut self, link: LinkId) -> bool {
+        let Some(owners) = self.closing.get_mut(&link) else { return false };
+        *owners -= 1;
+        *owners == 0 && self.closing.remove(&link).is_some()
+    }
+
+    /// Takes a [`Done::GaveUp`]: the link will never be known to be quiet.
+    pub fn give_up(&mut self, link: LinkId) {
+        self.closing.remove(&link);
     }
 }
 

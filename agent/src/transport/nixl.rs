@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use anyhow::Context;
+use kvferry::cuda::Gpu;
 use kvferry::wire::SegmentId;
-use kvferry::{Error, ErrorKind, Result, Transport, cuda};
+use kvferry::{Error, ErrorKind, Result, Transport};
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
 use super::buffer::Buffer;
@@ -31,11 +32,19 @@ pub(super) struct Nixl {
 
 #[derive(Default)]
 struct Peer {
-    regions: HashMap<SegmentId, (Option<u32>, Range<u64>)>,
+    regions: HashMap<SegmentId, Region>,
     links: HashSet<LinkId>,
     running: usize,
     /// Whether it must be forgotten, and learned again, before its next transfer.
     stale: bool,
+}
+
+/// A peer's memory, as NIXL has learned it.
+struct Region {
+    device: Option<u32>,
+    span: Range<u64>,
+    /// A device segment keeps its id when it is given a new key.
+    registration: Vec<u8>,
 }
 
 /// Bytes that are contiguous on both sides.
@@ -72,6 +81,7 @@ impl Nixl {
     /// What a peer needs to reach a buffer that is exposed.
     pub fn access(&self, buffer: &Buffer) -> Result<NixlAccess> {
         let (addr, device) = (buffer.addr(), buffer.device());
+        let _current = buffer.gpu().map(Gpu::enter).transpose()?;
         let mut list = RegDescList::new(mem_type(device)).map_err(failed("describe memory"))?;
         list.add_desc(addr, buffer.size(), device.unwrap_or(0).into());
         let registration =
@@ -87,9 +97,7 @@ impl Nixl {
         let (here, there) = (first.here.0.device(), access(first.there.0)?);
         let list = |device| XferDescList::new(mem_type(device)).map_err(failed("list memory"));
         let (mut local, mut remote) = (list(here)?, list(there.device)?);
-        if let Some(device) = here {
-            cuda::context(device)?;
-        }
+        let _current = first.here.0.gpu().map(Gpu::enter).transpose()?;
         let name = &there.name;
         for Piece { here: (buffer, offset), there: (region, at), len } in pieces {
             if !self.learn(link, name, region)? {
@@ -120,12 +128,13 @@ impl Nixl {
         }
         let peer = self.peers.get_mut(name).expect("it is there");
         peer.links.insert(link);
-        if !peer.stale && peer.regions.contains_key(&region.id) {
+        let known = peer.regions.get(&region.id);
+        if !peer.stale && known.is_some_and(|known| known.registration == access.registration) {
             return Ok(true);
         }
         // CUDA gives a freed address out again, and NIXL would go on using the old key for it.
-        let overlaps = |(device, old): &(Option<u32>, Range<u64>)| {
-            *device == access.device && old.start < span.end && span.start < old.end
+        let overlaps = |old: &Region| {
+            old.device == access.device && old.span.start < span.end && span.start < old.span.end
         };
         peer.stale |= peer.regions.len() >= REGIONS_PER_PEER || peer.regions.values().any(overlaps);
         if peer.stale {
@@ -143,7 +152,8 @@ impl Nixl {
                 .and_then(|theirs| if theirs == name { Ok(()) } else { Err(unreachable()) })
                 .inspect_err(|_| peer.stale = true)?;
         }
-        peer.regions.insert(region.id, (access.device, span));
+        let registration = access.registration.clone();
+        peer.regions.insert(region.id, Region { device: access.device, span, registration });
         Ok(true)
     }
 

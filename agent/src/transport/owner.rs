@@ -7,16 +7,20 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use kvferry::cuda::Gpu;
 use kvferry::limits::HOST_SLOT_BYTES;
-use kvferry::{Error, Result, cuda};
+use kvferry::wire::SegmentId;
+use kvferry::{Error, Result};
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Done;
 use super::buffer::Buffer;
+use super::neighbours::Neighbours;
 use super::nixl::{Nixl, Piece, Posted};
 use super::rings::{Maker, Rings};
-use crate::protocol::{LinkId, Order, Read, Write};
+use crate::protocol::peer::Remote;
+use crate::protocol::{LinkId, Order, Reach, Read, Write};
 use crate::topology::Placement;
 
 /// A healthy transfer shows progress within this, so the thread polls without sleeping until then.
@@ -34,15 +38,19 @@ const READ_SETTLE: Duration = Duration::from_secs(2);
 
 pub(super) enum Command {
     Allocate(Order, Vec<OwnedFd>, Option<u32>),
-    /// With whether a lost peer may still write to it.
-    Free(Arc<Buffer>, bool),
+    AllocateOn(Arc<Gpu>, Order),
+    Free(Arc<Buffer>),
+    Rekey(SegmentId, Arc<Buffer>),
+    /// With the send slots, and with the lent segment if it is this agent's own.
+    Reach(Reach, Arc<Buffer>, Option<Arc<Buffer>>),
+    Leave(LinkId, SegmentId),
     Copy(Arc<Buffer>, Arc<Buffer>, Write),
     Write(Arc<Buffer>, Write),
     Read(Vec<Arc<Buffer>>, Read),
     LinkDown(LinkId),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Owner {
     pub device: Option<String>,
     /// The protocol's slots and limits bound this queue.
@@ -68,8 +76,17 @@ impl Owner {
             match device.as_deref().map(|device| Nixl::start(device, rings.transport)).transpose() {
                 Ok(nixl) => {
                     let _ = report.send(Ok(()));
-                    let (transfers, stranded) = Default::default();
-                    Thread { index, nixl, rings, done, transfers, stranded }.run(&inbox);
+                    let thread = Thread {
+                        index,
+                        nixl,
+                        rings,
+                        done,
+                        transfers: Vec::new(),
+                        neighbours: Neighbours::default(),
+                        lost: Vec::new(),
+                        stranded: Vec::new(),
+                    };
+                    thread.run(&inbox);
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -90,7 +107,10 @@ struct Thread {
     rings: Arc<Rings>,
     done: UnboundedSender<Done>,
     transfers: Vec<Transfer>,
-    /// GPU memory that something may still use. It cannot be covered as host memory can.
+    neighbours: Neighbours,
+    /// Links that are down, and may have writes running.
+    lost: Vec<LinkId>,
+    /// GPU memory that a write may still read. It cannot be covered as host memory can.
     stranded: Vec<Arc<Buffer>>,
 }
 
@@ -133,6 +153,7 @@ impl Thread {
             for transfer in std::mem::take(&mut self.transfers) {
                 self.advance(transfer);
             }
+            self.report_quiet_links();
         }
     }
 
@@ -159,8 +180,23 @@ impl Thread {
                 let maker = Maker { owner: self.index, nixl: self.nixl.as_ref(), numa_node };
                 self.report(Done::Allocated(order.id, self.rings.fill(&order, files, maker)));
             }
-            Command::Free(buffer, true) => self.strand(buffer),
-            Command::Free(buffer, false) => drop(buffer),
+            Command::AllocateOn(gpu, order) => {
+                let maker = Maker { owner: self.index, nixl: self.nixl.as_ref(), numa_node: None };
+                let made = self.rings.fill_on(&gpu, &order, maker);
+                // The context has closed by the time that anybody hears of a failure.
+                drop(gpu);
+                self.report(match made {
+                    Ok(made) => Done::Allocated(order.id, Ok(made)),
+                    Err(why) => Done::NoDeviceRing(order.id, why),
+                });
+            }
+            Command::Free(buffer) => drop(buffer),
+            Command::Rekey(id, buffer) => self.report(Done::Rekeyed(id, self.rekey(id, &buffer))),
+            Command::Reach(reach, from, local) => {
+                let outcome = self.neighbours.reach(&reach, &from, local.as_deref());
+                self.report(Done::Reached(reach.link, reach.to.id, outcome));
+            }
+            Command::Leave(link, segment) => _ = self.neighbours.leave(link, segment),
             Command::Copy(from, to, write) => {
                 let copied =
                     from.copy_to(from.offset(write.from.index), &to, write.offset, write.len);
@@ -179,7 +215,25 @@ impl Thread {
                     transfer.abandoned = matches!(transfer.what, What::Write(..));
                 }
                 self.nixl.iter_mut().for_each(|nixl| nixl.link_down(link));
+                self.lost.push(link);
             }
+        }
+    }
+
+    fn rekey(&self, id: SegmentId, buffer: &Buffer) -> Result<Remote> {
+        let nixl = self.nixl.as_ref().expect("only RDMA has keys");
+        buffer.register(nixl.agent(true))?;
+        Ok(Remote { id, len: buffer.size() as u64, nixl: Some(nixl.access(buffer)?) })
+    }
+
+    fn report_quiet_links(&mut self) {
+        let writes_to = |link: LinkId| {
+            let of_link = |what: &What| matches!(what, What::Write(_, write) if write.link == link);
+            self.transfers.iter().any(|transfer| of_link(&transfer.what))
+        };
+        for link in self.lost.extract_if(.., |link| !writes_to(*link)).collect::<Vec<_>>() {
+            let quiet = self.neighbours.leave_all(link);
+            self.report(if quiet { Done::Quiet(link) } else { Done::GaveUp(link) });
         }
     }
 
@@ -209,7 +263,10 @@ impl Thread {
             }
         };
         match (outcome, &transfer.what) {
-            (Ok(false), What::Write(from, _)) if expired => self.strand(from.clone()),
+            (Ok(false), What::Write(from, write)) if expired => {
+                self.strand(from.clone());
+                self.report(Done::GaveUp(write.link));
+            }
             (Ok(false), _) => self.transfers.push(transfer),
             (Err(error), What::Read(..)) => {
                 transfer.state = State::Settling(error, Instant::now() + READ_SETTLE);
@@ -272,8 +329,8 @@ impl What {
             Self::Write(_, write) => Done::Written(write.link, write.from, outcome),
             Self::Read(into, read) => {
                 // The worker launches kernels on the blocks as soon as it hears.
-                let flush = |device| Ok(cuda::flush_remote_writes(device)?);
-                let outcome = outcome.and_then(|()| into[0].device().map_or(Ok(()), flush));
+                let flush = |gpu: &Gpu| Ok(gpu.flush_remote_writes()?);
+                let outcome = outcome.and_then(|()| into[0].gpu().map_or(Ok(()), flush));
                 Done::Drained(read.id, outcome.map(|()| read.runs.iter().map(|run| run.len).sum()))
             }
         }

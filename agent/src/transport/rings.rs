@@ -1,24 +1,27 @@
-//! Makes the memory that the protocol orders, in the best place that works.
+//! Makes the memory that the protocol orders.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 
+use bytesize::ByteSize;
+use kvferry::cuda::Gpu;
 use kvferry::limits::{
-    DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES, SEGMENT_SLOTS,
+    CONTEXT_BYTES, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES,
+    SEGMENT_SLOTS, WORKER_DEVICE_BYTES,
 };
 use kvferry::wire::SegmentId;
 use kvferry::wire::local::Memory;
 use kvferry::{
-    DeviceStorage, ErrorKind, HostOptions, HostStorage, PageSize, Result, Transport, cuda,
+    DeviceStorage, ErrorKind, HostOptions, HostStorage, PageSize, Result, StorageError, Transport,
 };
 
 use super::buffer::{Buffer, Storage};
-use super::devices;
+use super::gpus;
 use super::nixl::Nixl;
-use crate::config::{Config, DeviceRingChoice};
+use crate::config::Config;
 use crate::protocol::peer::Remote;
-use crate::protocol::{Order, Place, Purpose, Segment};
+use crate::protocol::{Cause, Fallback, Order, Place, Purpose, Segment};
 
 /// A GPU's slot in host memory: large enough to hide a kernel's launch, and small enough that a slow
 /// network passes it in a few milliseconds.
@@ -27,16 +30,13 @@ const PINNED_SLOT_BYTES: usize = 4 << 20;
 /// QUIC pays for each packet, so larger slots gain nothing, and a small pull would wait behind them.
 const QUIC_SLOT_BYTES: usize = 512 << 10;
 
-/// Once lost peers have stranded this much GPU memory, new rings are made in host memory.
-const STRANDED_BYTES: u64 = 1 << 30;
-
 #[derive(Debug)]
 pub(super) struct Rings {
     pub transport: Transport,
     slot_len: Option<usize>,
     device_slot_len: Option<usize>,
-    device_ring: DeviceRingChoice,
     pages: PageSize,
+    /// Device send slots that a write which never ended may still read.
     pub stranded_bytes: AtomicU64,
 }
 
@@ -56,101 +56,59 @@ impl Rings {
             transport,
             slot_len: config.slot_size,
             device_slot_len: config.device_slot_size,
-            device_ring: config.device_ring,
             pages: config.ring_pages,
             stranded_bytes: AtomicU64::new(0),
         }
     }
 
+    /// Fills any order but a device ring's.
     pub fn fill(&self, order: &Order, files: Vec<OwnedFd>, maker: Maker) -> Result<Vec<Made>> {
-        let (place, segments) = (&order.place, order.segments.iter());
-        if let Some((_, Purpose::Import(..))) = order.segments.first() {
-            let mut files = files.into_iter();
-            return segments
-                .map(|(id, what)| import(*id, what, place, &mut files, maker))
-                .collect();
-        }
-        let on_host = |why: Option<&str>| {
-            let made = segments.clone().map(|(id, what)| self.on_host(*id, what, why, maker));
-            made.collect()
+        let (place, mut files) = (&order.place, files.into_iter());
+        let make = |(id, what): &(SegmentId, Purpose)| match what {
+            Purpose::Import(..) => import(*id, what, place, &mut files, maker),
+            _ => self.on_host(*id, what, place.gpu.is_some(), maker),
         };
-        if place.gpu.is_none() {
-            return on_host(None);
-        }
-        let on_device = self.device_for(place).and_then(|device| {
-            segments.clone().map(|(id, what)| self.on_device(*id, what, device, maker)).collect()
-        });
-        match (on_device, self.device_ring) {
-            (Err(why), DeviceRingChoice::Device) => Err(ErrorKind::Memory.because(format!(
-                "the agent cannot make a ring on the GPU: {why}; with --device-ring auto it would use host memory"
-            ))),
-            (Err(why), choice) => {
-                let why = why.to_string();
-                if choice == DeviceRingChoice::Auto && self.transport != Transport::Quic {
-                    tracing::warn!(pid = place.pid, ?why, "a GPU pool gets slots in pinned host memory");
-                }
-                on_host(Some(&why))
-            }
-            (made, _) => made,
-        }
+        order.segments.iter().map(make).collect()
     }
 
-    /// The GPU to put the ring on, or why there is none.
-    fn device_for(&self, place: &Place) -> Result<u32> {
-        let stranded = self.stranded_bytes.load(Ordering::Relaxed) >= STRANDED_BYTES;
-        let why = match &place.host_ring {
-            _ if self.device_ring == DeviceRingChoice::Host => "--device-ring is host",
-            _ if self.transport == Transport::Quic => "the quic transport sends from host memory",
-            Some(why) => why,
-            None if stranded => "lost peers have stranded too much GPU memory; restart the agent",
-            None => match gpu_of(place)? {
-                device if self.transport == Transport::Rdma && !devices::has_gpudirect(device) => {
-                    "the RDMA card cannot reach GPU memory: load nvidia_peermem"
-                }
-                device => return Ok(device),
-            },
-        };
-        Err(ErrorKind::Memory.because(why))
-    }
-
-    fn on_device(&self, id: SegmentId, what: &Purpose, device: u32, maker: Maker) -> Result<Made> {
-        let slots = if matches!(what, Purpose::Send) { DEVICE_SEND_SLOTS } else { SEGMENT_SLOTS };
+    pub fn fill_on(&self, gpu: &Gpu, order: &Order, maker: Maker) -> Result<Vec<Made>, Fallback> {
         let slot_len = self.device_slot_len.unwrap_or(DEVICE_SLOT_BYTES);
-        let storage = DeviceStorage::new(slots * slot_len, device)?;
-        let memory = Memory::Device(storage.ipc_handle()?);
-        maker.finish(
-            (id, what),
-            Storage::Device(storage.into()),
-            (slots, slot_len),
-            memory,
-            "device".into(),
-        )
+        let slots = |what: &Purpose| match what {
+            Purpose::DeviceSend => DEVICE_SEND_SLOTS,
+            _ => SEGMENT_SLOTS,
+        };
+        let allocate =
+            |(_, what): &(_, Purpose)| DeviceStorage::new(slots(what) * slot_len, gpu.ordinal);
+        let memory: Vec<_> =
+            order.segments.iter().map(allocate).collect::<Result<_, _>>().map_err(obstacle)?;
+        let finish = |((id, what), storage): (&(_, Purpose), DeviceStorage)| {
+            let handle = storage.ipc_handle().map_err(|error| {
+                Cause::NoIpc.because(format!("the agent cannot share GPU memory: {error}"))
+            })?;
+            let (storage, shape) = (Storage::Device(storage.into()), (slots(what), slot_len));
+            let made =
+                maker.finish((*id, what), storage, shape, Memory::Device(handle), "device".into());
+            made.map_err(|error| Cause::Failed.because(error.to_string()))
+        };
+        order.segments.iter().zip(memory).map(finish).collect()
     }
 
-    /// `for_gpu` says why a GPU's ring is here. Its worker pins it, as the kernels that use it are there.
-    fn on_host(
-        &self,
-        id: SegmentId,
-        what: &Purpose,
-        for_gpu: Option<&str>,
-        maker: Maker,
-    ) -> Result<Made> {
+    /// A GPU's worker pins the memory itself, as the kernels that use it are there.
+    fn on_host(&self, id: SegmentId, what: &Purpose, for_gpu: bool, maker: Maker) -> Result<Made> {
         let slots = if matches!(what, Purpose::Send) { HOST_SEND_SLOTS } else { SEGMENT_SLOTS };
-        let slot_len = match for_gpu {
-            Some(_) => self.device_slot_len.unwrap_or(PINNED_SLOT_BYTES),
-            None if self.transport == Transport::Quic => self.slot_len.unwrap_or(QUIC_SLOT_BYTES),
-            None => self.slot_len.unwrap_or(HOST_SLOT_BYTES),
+        let slot_len = match self.transport {
+            _ if for_gpu => self.device_slot_len.unwrap_or(PINNED_SLOT_BYTES),
+            Transport::Quic => self.slot_len.unwrap_or(QUIC_SLOT_BYTES),
+            _ => self.slot_len.unwrap_or(HOST_SLOT_BYTES),
         };
         let options = HostOptions::default().page_size(self.pages).numa_node(maker.numa_node);
         let storage = HostStorage::with_options(slots * slot_len, &options.shareable(true))?;
-        let mut backing = match for_gpu {
-            Some(why) => format!("pinned host ({why})"),
+        let mut backing = String::from(match self.transport {
+            _ if for_gpu => "pinned host",
             // Registering with a card pins the pages, or fails.
-            None if self.transport == Transport::Rdma || storage.lock().is_ok() => {
-                "host, locked".into()
-            }
-            None => "host, unlocked (raise `ulimit -l` to keep it out of swap)".into(),
-        };
+            transport if transport == Transport::Rdma || storage.lock().is_ok() => "host, locked",
+            _ => "host, unlocked (raise `ulimit -l` to keep it out of swap)",
+        });
         backing.extend(storage.numa_node().map(|node| format!(", NUMA node {node}")));
         maker.finish(
             (id, what),
@@ -162,9 +120,24 @@ impl Rings {
     }
 }
 
-fn gpu_of(place: &Place) -> Result<u32> {
-    let ordinal = place.gpu.as_ref().and_then(|gpu| cuda::ordinal_of(gpu.uuid));
-    ordinal.ok_or_else(|| ErrorKind::Memory.because("the agent cannot see the worker's GPU"))
+/// What an error of the agent's own CUDA calls means for a device ring.
+pub(super) fn obstacle(error: StorageError) -> Fallback {
+    let [worker, context] =
+        [WORKER_DEVICE_BYTES, CONTEXT_BYTES].map(|bytes| ByteSize(bytes as u64));
+    let short_of = |what| {
+        Cause::NoMemory.because(format!(
+            "the GPU has no room for {what}; leave {context} free for the agent's context and, with \
+             slots of the default size, {worker} for each worker"
+        ))
+    };
+    match error {
+        StorageError::NoRoomForContext { .. } => short_of("the agent's CUDA context"),
+        StorageError::OutOfDeviceMemory { .. } => short_of("the ring"),
+        StorageError::NoDevice { .. } | StorageError::UnusableDriver { .. } => {
+            Cause::NoGpu.because(format!("in the agent, {error}"))
+        }
+        error => Cause::Failed.because(error.to_string()),
+    }
 }
 
 fn import(
@@ -182,7 +155,9 @@ fn import(
             Storage::Host(HostStorage::import(files.next().ok_or_else(missing)?, len)?.into())
         }
         Memory::Device(handle) => {
-            Storage::Device(DeviceStorage::import(*handle, len, gpu_of(place)?)?.into())
+            let gpu = gpus::find(place.gpu.as_ref().ok_or_else(missing)?);
+            let gpu = Gpu::lease(gpu.map_err(|why| ErrorKind::Memory.because(why.detail))?)?;
+            Storage::Device(DeviceStorage::import(*handle, len, gpu.ordinal)?.into())
         }
     };
     maker.finish((id, what), storage, (1, len), memory.clone(), String::new())
@@ -197,7 +172,7 @@ impl Maker<'_> {
         memory: Memory,
         mut backing: String,
     ) -> Result<Made> {
-        let exposed = !matches!(what, Purpose::Send);
+        let exposed = !matches!(what, Purpose::Send | Purpose::DeviceSend);
         let agent = self.nixl.map(|nixl| nixl.agent(exposed));
         let buffer = Buffer::new(storage, slot_len, self.owner, agent)?;
         let nixl = self.nixl.filter(|_| exposed).map(|nixl| nixl.access(&buffer)).transpose()?;

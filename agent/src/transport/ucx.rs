@@ -7,10 +7,25 @@ use std::net::IpAddr;
 
 use kvferry::Transport;
 
+/// What UCX needs to move GPU memory, whatever the transport.
+///
+/// UCX learns of GPU memory by hooking the CUDA runtime, which its wheel does not bring and the agent
+/// does not use. So its two caches never hear of an allocation or of its end.
+pub const FOR_GPUS: [(&str, &str); 2] = [
+    // It would take every address for host memory, and no device ring would register.
+    ("UCX_MEMTYPE_CACHE", "n"),
+    // It would give a new ring the key of a freed one at the same address, and writes would go astray.
+    // Under RDMA it would also keep a quarantined segment's key valid.
+    ("UCX_RCACHE_ENABLE", "n"),
+];
+
 /// Call this before NIXL is loaded, and before the process has a second thread.
 pub(super) fn configure(transport: Transport, ip: IpAddr) {
     // What the promises rest on. NIXL refuses a list without cuda_copy where there is a GPU.
     let mut required = vec![("UCX_NET_DEVICES", None)];
+    required.extend(FOR_GPUS.map(|(name, value)| (name, Some(value))));
+    // A dead peer's GPU memory would stay mapped, and so allocated, until this agent exits.
+    required.push(("UCX_CUDA_IPC_CACHE", Some("n")));
     // What a user's own variable may change.
     let mut defaults = vec![
         // UCX would otherwise take over SIGHUP, and log to standard output.
@@ -25,8 +40,6 @@ pub(super) fn configure(transport: Transport, ip: IpAddr) {
         required.extend([
             ("UCX_TLS", Some("rc,cuda_copy,cuda_ipc")),
             ("UCX_PROTO_EMULATION_ENABLE", Some("n")),
-            // The cache would keep a quarantined segment's key valid.
-            ("UCX_RCACHE_ENABLE", Some("n")),
         ]);
         // A dead peer fails a transfer in under 2 s, where the defaults take 43 s.
         defaults.extend([("UCX_RC_TIMEOUT", "100ms"), ("UCX_RC_RETRY_COUNT", "6")]);
@@ -42,7 +55,9 @@ pub(super) fn configure(transport: Transport, ip: IpAddr) {
 
     for (name, value) in &required {
         if env::var_os(name).is_some_and(|theirs| value.is_none_or(|ours| theirs != ours)) {
-            tracing::warn!("{name} is ignored: --transport and --rdma-devices decide it");
+            tracing::warn!(
+                "{name} is ignored: the agent decides it, from --transport and --rdma-devices"
+            );
         }
     }
     defaults.retain(|(name, _)| env::var_os(name).is_none());

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::limits::{HOST_SEND_SLOTS, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
+use kvferry::limits::{DEVICE_SEND_SLOTS, HOST_SEND_SLOTS, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
 use kvferry::wire::leg::Payload;
 use kvferry::wire::local::{
     Chunk, Gpu, Memory, Open, PathPolicy, Slot, ToAgent, ToWorker, Welcome,
@@ -94,17 +94,16 @@ pub fn make(order: &Order) -> Vec<Segment> {
     let make = |(id, purpose): &(SegmentId, Purpose)| {
         let (slots, slot_len) = match purpose {
             Purpose::Send => (HOST_SEND_SLOTS, SLOT),
-            Purpose::Receive => (SEGMENT_SLOTS, SLOT),
+            Purpose::DeviceSend => (DEVICE_SEND_SLOTS, SLOT),
+            Purpose::Receive | Purpose::DeviceReceive => (SEGMENT_SLOTS, SLOT),
             Purpose::Import(_, len) => (1, *len as usize),
         };
         let remote = remote(id.0, (slots * slot_len) as u64);
-        Segment {
-            remote,
-            slots: slots as u32,
-            slot_len,
-            memory: Memory::Host,
-            backing: String::new(),
-        }
+        let memory = match purpose {
+            Purpose::DeviceSend | Purpose::DeviceReceive => Memory::Device([id.0 as u8; 64]),
+            _ => Memory::Host,
+        };
+        Segment { remote, slots: slots as u32, slot_len, memory, backing: String::new() }
     };
     order.segments.iter().map(make).collect()
 }

@@ -119,8 +119,10 @@ impl World {
 
     fn make(&mut self, agent: usize, worker: usize, id: SegmentId, purpose: &Purpose) -> Segment {
         let (slots, slot_len) = match purpose {
-            Purpose::Send => (self.pick([2, 4, 16]), self.pick([ROOM / 4, ROOM / 2, ROOM])),
-            Purpose::Receive => (SEGMENT_SLOTS, SMALLEST_SLOT_BYTES),
+            Purpose::Send | Purpose::DeviceSend => {
+                (self.pick([2, 4, 16]), self.pick([ROOM / 4, ROOM / 2, ROOM]))
+            }
+            Purpose::Receive | Purpose::DeviceReceive => (SEGMENT_SLOTS, SMALLEST_SLOT_BYTES),
             Purpose::Import(_, len) => (1, *len as usize),
         };
         let memory = &mut self.agents[agent].memory;

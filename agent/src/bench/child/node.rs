@@ -45,6 +45,7 @@ impl Node {
 
     pub fn handle(&mut self, request: ToNode) -> Result<Value> {
         match request {
+            ToNode::Status(socket) => answer(crate::visit::Visit::start(&socket)?.status()?),
             ToNode::Pid => answer(std::process::id()),
             ToNode::Interface(ip) => answer(interface(ip)?),
             ToNode::Identity(files) => {

@@ -1,20 +1,26 @@
 //! The workers' receive segments, and the peers that they are lent to.
 //!
 //! A write cannot be called back. So a segment is lent again only after its borrower has returned it,
-//! and one whose borrower is lost is quarantined: it is never used again, and another takes its place.
+//! and one whose borrower is lost is quarantined. In host memory it is never used again, and another
+//! takes its place. On a GPU it waits until [nothing can write to it](super::quarantine).
+
+mod held;
+mod serve;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Instant;
 
-use kvferry::limits::{DEVICE_SEGMENTS, HOST_SEGMENTS};
 use kvferry::wire::SegmentId;
 use kvferry::wire::local::{Slot, ToWorker};
-use kvferry::{ErrorKind, Result};
+use kvferry::{ErrorKind, Result, Transport};
 
-use super::action::{Place, Purpose, Segment, Stage};
+use self::held::{Held, State};
+use self::serve::Kind;
+use super::action::{Place, Segment, Stage};
 use super::context::{Context, violation};
-use super::peer::ToSource;
+use super::peer::{Remote, ToSource};
+use super::placement::Fallback;
 use super::pump::LaneId;
+use super::quarantine::Quarantine;
 use super::{Action, LinkId, OrderId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
@@ -24,12 +30,15 @@ pub(super) struct Lender {
     /// The lanes that have open legs, and how many.
     legs: BTreeMap<LaneId, usize>,
     loans: BTreeMap<LaneId, SegmentId>,
+    pub quarantine: Quarantine,
 }
 
 #[derive(Debug)]
 struct Ring {
     place: Place,
-    /// Those that are not quarantined.
+    /// Whether it has device segments, which it is given all at once.
+    on_device: bool,
+    /// All but the host segments that are quarantined.
     segments: BTreeSet<SegmentId>,
     /// How many of its lanes have open legs.
     lanes: usize,
@@ -37,23 +46,6 @@ struct Ring {
     order: Option<OrderId>,
     /// Set by a failed order, so that the next waits for a tick.
     short_of_memory: bool,
-}
-
-#[derive(Debug)]
-struct Held {
-    /// `None` once the ring is closed.
-    owner: Option<(WorkerId, RingId)>,
-    segment: Segment,
-    state: State,
-    /// The slots that the worker has been given, and when.
-    scattering: BTreeMap<u32, Instant>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-enum State {
-    Free,
-    Lent { lane: LaneId, since: Instant, recalled: Option<Instant> },
-    Quarantined,
 }
 
 impl Lender {
@@ -66,7 +58,20 @@ impl Lender {
     }
 
     pub fn quarantined(&self) -> usize {
-        self.segments.values().filter(|held| held.state == State::Quarantined).count()
+        self.out_of_use().count()
+    }
+
+    /// GPU memory that cannot be used or freed, because of a lost peer.
+    pub fn stranded_bytes(&self) -> u64 {
+        self.out_of_use()
+            .filter(|held| held.is_on_device())
+            .map(|held| held.segment.remote.len)
+            .sum()
+    }
+
+    fn out_of_use(&self) -> impl Iterator<Item = &Held> {
+        let out = |held: &&Held| matches!(held.state, State::Quarantined | State::Rekeying { .. });
+        self.segments.values().filter(out)
     }
 
     pub fn segments_of(&self, ring: RingId) -> impl Iterator<Item = &Segment> {
@@ -74,10 +79,17 @@ impl Lender {
         ids.map(|id| &self.segments[id].segment)
     }
 
-    pub fn add_ring(&mut self, id: RingId, place: Place, first: Segment, cx: &mut Context) {
-        let (segments, lanes, waiting, order, short_of_memory) = Default::default();
-        self.rings.insert(id, Ring { place, segments, lanes, waiting, order, short_of_memory });
-        self.add_segment(id, first, cx);
+    pub fn add_ring(&mut self, id: RingId, place: Place) {
+        let ring = Ring {
+            place,
+            on_device: false,
+            segments: BTreeSet::new(),
+            lanes: 0,
+            waiting: VecDeque::new(),
+            order: None,
+            short_of_memory: false,
+        };
+        self.rings.insert(id, ring);
     }
 
     /// The ring that waits for this order.
@@ -87,23 +99,30 @@ impl Lender {
         Some(id)
     }
 
-    pub fn add_segment(&mut self, id: RingId, segment: Segment, cx: &mut Context) {
+    pub fn add_segments(&mut self, id: RingId, segments: Vec<Segment>, cx: &mut Context) {
         let ring = self.rings.get_mut(&id).expect("the ring is open");
-        let (worker, scattering) = (ring.place.worker, BTreeMap::new());
-        cx.tell_worker(worker, segment.announcement(&ring.place));
-        ring.segments.insert(segment.remote.id);
-        let held = Held { owner: Some((worker, id)), segment, state: State::Free, scattering };
-        self.segments.insert(held.segment.remote.id, held);
+        for segment in segments {
+            let (worker, location) = (ring.place.worker, segment.location(&ring.place));
+            cx.tell_worker(worker, segment.announcement(&ring.place));
+            ring.segments.insert(segment.remote.id);
+            ring.on_device |= segment.is_on_device();
+            let (owner, scattering) = (Some((worker, id)), BTreeMap::new());
+            let held = Held { owner, segment, location, state: State::Free, scattering };
+            self.segments.insert(held.segment.remote.id, held);
+        }
         self.serve(id, cx);
     }
 
-    /// Says whether the ring can go on, by taking turns with the segments that it has.
-    pub fn order_failed(&mut self, id: RingId, cx: &mut Context) -> bool {
-        let ring = self.rings.get_mut(&id).expect("the ring is open");
-        ring.short_of_memory = true;
-        let usable = !ring.segments.is_empty();
+    /// Lanes take turns with the host segments that the ring has. Returns those that cannot, as it
+    /// has none.
+    pub fn order_failed(&mut self, id: RingId, cx: &mut Context) -> BTreeSet<LaneId> {
+        self.rings.get_mut(&id).expect("the ring is open").short_of_memory = true;
         self.serve(id, cx);
-        usable
+        let has_none = self.segments_of(id).all(Segment::is_on_device);
+        let waiting = self.rings[&id].waiting.iter().copied();
+        waiting
+            .filter(|lane| has_none && matches!(self.kind_for(*lane, cx), Kind::Host(_)))
+            .collect()
     }
 
     pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
@@ -165,58 +184,6 @@ impl Lender {
         }
     }
 
-    /// Lends the ring's free segments to the lanes that wait, and finds more for the rest.
-    fn serve(&mut self, id: RingId, cx: &mut Context) {
-        let Some(ring) = self.rings.get_mut(&id) else { return };
-        let most = if ring.place.gpu.is_some() { DEVICE_SEGMENTS } else { HOST_SEGMENTS };
-        let can_grow = ring.segments.len() < most && !ring.short_of_memory;
-        // Each recall that is under way will serve one lane.
-        let mut spoken_for = BTreeSet::new();
-        // A link with nothing for one lane has nothing for its next, so a long queue costs little.
-        let mut unserved = BTreeSet::new();
-        for lane in std::mem::take(&mut ring.waiting) {
-            if unserved.contains(&lane.0) || !cx.is_up(lane.0) {
-                ring.waiting.push_back(lane);
-                continue;
-            }
-            let held = || ring.segments.iter().map(|id| (*id, &self.segments[id]));
-            let of_peer = |held: &Held| held.borrower().is_some_and(|(link, _)| link == lane.0);
-            // Half for each peer, so that a frozen one starves no other.
-            let within_share = 2 * held().filter(|(_, held)| of_peer(held)).count() < most;
-            let free = held().filter(|(_, held)| within_share && held.state == State::Free);
-            let free = free.min_by_key(|(_, held)| held.scattering.len()).map(|(id, _)| id);
-            let next_to_go = held().filter_map(|(id, held)| match held.state {
-                State::Lent { since, recalled, .. } if within_share || of_peer(held) => {
-                    let answering = recalled.is_none_or(|at| cx.now < at + limits::TICK);
-                    (!spoken_for.contains(&id) && answering).then_some((
-                        recalled.is_none(),
-                        since,
-                        id,
-                    ))
-                }
-                _ => None,
-            });
-            let next_to_go = next_to_go.min().map(|(_, _, id)| id);
-            match (free, next_to_go) {
-                (Some(id), _) => {
-                    self.segments.get_mut(&id).expect("it is the ring's").lend(lane, cx);
-                    self.loans.insert(lane, id);
-                    continue;
-                }
-                _ if within_share && can_grow => {
-                    ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
-                    unserved.insert(lane.0);
-                }
-                (_, Some(id)) => {
-                    spoken_for.insert(id);
-                    self.segments.get_mut(&id).expect("it is the ring's").recall(cx);
-                }
-                _ => drop(unserved.insert(lane.0)),
-            }
-            ring.waiting.push_back(lane);
-        }
-    }
-
     pub fn serve_all(&mut self, cx: &mut Context) {
         let waiting = self.rings.iter().filter(|(_, ring)| !ring.waiting.is_empty());
         for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
@@ -235,9 +202,10 @@ impl Lender {
     }
 
     /// The worker has been given this granted slot.
-    pub fn hand_over(&mut self, slot: Slot, now: Instant) {
+    pub fn hand_over(&mut self, slot: Slot, payload: usize, cx: &mut Context) {
         if let Some(held) = self.segments.get_mut(&slot.segment) {
-            held.scattering.insert(slot.index, now);
+            held.scattering.insert(slot.index, cx.now);
+            *cx.moved_through.through(held.location) += payload as u64;
         }
     }
 
@@ -255,10 +223,23 @@ impl Lender {
         Ok(())
     }
 
-    pub fn returned(&mut self, link: LinkId, id: SegmentId, cx: &mut Context) -> Result<()> {
+    /// With `unsuitable`, the lane is lent host memory for a while.
+    pub fn returned(
+        &mut self,
+        link: LinkId,
+        id: SegmentId,
+        unsuitable: Option<Fallback>,
+        cx: &mut Context,
+    ) -> Result<()> {
         let lane = self.segments.get(&id).and_then(Held::borrower).filter(|lane| lane.0 == link);
         let lane = lane.ok_or_else(|| violation("a segment was returned that was not lent"))?;
         self.loans.remove(&lane);
+        if let Some((why, link)) = unsuitable.zip(cx.links.get_mut(&link)) {
+            if link.unsuitable.len() >= limits::LANES {
+                link.unsuitable.pop_first();
+            }
+            link.unsuitable.insert(lane.1, (why, cx.now));
+        }
         self.segments.get_mut(&id).expect("it was lent").state = State::Free;
         self.free_if_done(id, cx);
         self.serve(lane.1.ring, cx);
@@ -270,20 +251,50 @@ impl Lender {
         self.rings.values_mut().for_each(|ring| ring.waiting.retain(|lane| lane.0 != link));
         let lost = self.loans.extract_if(.., |lane, _| lane.0 == link);
         for (lane, id) in lost.collect::<Vec<_>>() {
-            self.segments.get_mut(&id).expect("it was lent").state = State::Quarantined;
-            if let Some(ring) = self.rings.get_mut(&lane.1.ring) {
+            let held = self.segments.get_mut(&id).expect("it was lent");
+            held.state = State::Quarantined;
+            if held.is_on_device() {
+                self.quarantine.admit(id, link, cx);
+            } else if let Some(ring) = self.rings.get_mut(&lane.1.ring) {
                 ring.segments.remove(&id);
             }
             self.free_if_done(id, cx);
         }
+        self.release(cx);
+        self.serve_all(cx);
+    }
+
+    /// Takes device segments out of quarantine. Under RDMA each first gets a new key.
+    fn release(&mut self, cx: &mut Context) {
+        for id in self.quarantine.release(cx.now) {
+            let held = self.segments.get_mut(&id).expect("quarantine keeps it");
+            let keyed = cx.transport == Transport::Rdma;
+            held.state = if keyed { State::Rekeying { ordered: false } } else { State::Free };
+            self.free_if_done(id, cx);
+        }
+        for (&id, held) in &mut self.segments {
+            if let State::Rekeying { ordered: ordered @ false } = &mut held.state {
+                *ordered = true;
+                cx.act(Action::Rekey(id));
+            }
+        }
+    }
+
+    pub fn rekeyed(&mut self, id: SegmentId, outcome: Result<Remote>, cx: &mut Context) {
+        let held = self.segments.get_mut(&id).expect("it is kept until the answer");
+        match outcome {
+            Ok(remote) => (held.segment.remote, held.state) = (remote, State::Free),
+            Err(_) => held.state = State::Rekeying { ordered: false },
+        }
+        self.free_if_done(id, cx);
         self.serve_all(cx);
     }
 
     fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {
         let done = |_: &SegmentId, held: &mut Held| match held.state {
-            State::Free => held.owner.is_none(),
-            State::Lent { .. } => false,
-            State::Quarantined => held.scattering.is_empty(),
+            State::Free | State::Rekeying { ordered: false } => held.owner.is_none(),
+            State::Lent { .. } | State::Rekeying { ordered: true } => false,
+            State::Quarantined => !held.is_on_device() && held.scattering.is_empty(),
         };
         for (_, held) in self.segments.extract_if(id..=id, done) {
             if let Some((worker, _)) = held.owner {
@@ -300,7 +311,12 @@ impl Lender {
 
     pub fn tick(&mut self, cx: &mut Context) {
         self.rings.values_mut().for_each(|ring| ring.short_of_memory = false);
+        for link in cx.links.values_mut() {
+            link.unsuitable.retain(|_, (_, at)| cx.now < *at + limits::DEVICE_RETRY);
+        }
+        self.release(cx);
         self.serve_all(cx);
+        self.promote(cx);
         for held in self.segments.values() {
             if let State::Lent { lane, recalled: Some(at), .. } = held.state
                 && cx.now >= at + limits::RECALL_STALL
@@ -308,30 +324,6 @@ impl Lender {
                 let why = format!("a segment was not returned within {:?}", limits::RECALL_STALL);
                 cx.doomed.push_back((lane.0, ErrorKind::PeerUnavailable.because(why)));
             }
-        }
-    }
-}
-
-impl Held {
-    fn borrower(&self) -> Option<LaneId> {
-        match self.state {
-            State::Lent { lane, .. } => Some(lane),
-            _ => None,
-        }
-    }
-
-    fn lend(&mut self, lane: LaneId, cx: &mut Context) {
-        let Segment { ref remote, slots, slot_len, .. } = self.segment;
-        let free = (0..slots).filter(|index| !self.scattering.contains_key(index));
-        let (segment, free) = (remote.clone(), free.map(|index| 1 << index).sum());
-        cx.tell_source(lane.0, ToSource::Lend { lane: lane.1, segment, slots, slot_len, free });
-        self.state = State::Lent { lane, since: cx.now, recalled: None };
-    }
-
-    fn recall(&mut self, cx: &mut Context) {
-        if let State::Lent { lane, recalled: recalled @ None, .. } = &mut self.state {
-            *recalled = Some(cx.now);
-            cx.tell_source(lane.0, ToSource::Recall { segment: self.segment.remote.id });
         }
     }
 }

@@ -1,0 +1,147 @@
+//! Decides which segment each lane that waits is lent.
+
+use std::collections::BTreeSet;
+
+use kvferry::Transport;
+use kvferry::limits::{DEVICE_SEGMENTS, HOST_SEGMENTS};
+use kvferry::wire::SegmentId;
+use kvferry::wire::local::Memory;
+
+use super::Lender;
+use super::held::{Held, State};
+use crate::protocol::context::Context;
+use crate::protocol::peer::Lent;
+use crate::protocol::placement::{Cause, Fallback, OLD_PEER};
+use crate::protocol::pump::LaneId;
+use crate::protocol::{LinkId, Purpose, RingId};
+
+const OTHER_MACHINE: &str = "the two agents are on different machines, and tcp would move GPU \
+                             memory in 8 KB copies; rdma does not";
+const OTHER_NAMESPACE: &str = "the two agents are in different PID namespaces, between which \
+                               there is no CUDA IPC; run both in the host's";
+const LOST_PEERS: &str = "lost or frozen peers hold all of the ring's device segments; those come \
+                          back once the peers have exited or reconnected";
+
+/// The kind of segment that a lane needs.
+pub(super) enum Kind {
+    Device,
+    /// With the reason, unless the pool is in host memory too.
+    Host(Option<Fallback>),
+}
+
+impl Lender {
+    pub(super) fn kind_for(&self, lane: LaneId, cx: &Context) -> Kind {
+        let (ring, link) = (&self.rings[&lane.1.ring], &cx.links[&lane.0]);
+        if !ring.on_device {
+            return Kind::Host(cx.fallback(lane.1.ring).cloned());
+        }
+        let over_tcp = link.source.as_ref().filter(|_| cx.transport == Transport::Tcp);
+        let far =
+            over_tcp.map(|source| &source.process).filter(|it| !cx.process.is_neighbour_of(it));
+        let in_reach = |held: &Held| held.is_on_device() && held.is_in_reach(cx.now);
+        Kind::Host(Some(match (far, link.unsuitable.get(&lane.1)) {
+            _ if !cx.may_use_host_rings() => return Kind::Device,
+            _ if !link.introduced => Cause::OldPeer.because(OLD_PEER),
+            (Some(source), _) if cx.process.may_share_machine_with(source) => {
+                Cause::NoPeerAccess.because(OTHER_NAMESPACE)
+            }
+            (Some(_), _) => Cause::OtherMachine.because(OTHER_MACHINE),
+            (_, Some((why, _))) => why.clone(),
+            _ if ring.segments.iter().any(|id| in_reach(&self.segments[id])) => {
+                return Kind::Device;
+            }
+            _ => Cause::LostPeers.because(LOST_PEERS),
+        }))
+    }
+
+    /// Lends the ring's free segments to the lanes that wait, and finds more for the rest.
+    pub(super) fn serve(&mut self, id: RingId, cx: &mut Context) {
+        let Some(ring) = self.rings.get_mut(&id) else { return };
+        let (queue, mut waiting) = (std::mem::take(&mut ring.waiting), Vec::new());
+        // Each recall that is under way will serve one lane.
+        let mut spoken_for = BTreeSet::new();
+        // A link with nothing for one lane has nothing for its next, so a long queue costs little.
+        let mut unserved = BTreeSet::new();
+        for lane in queue {
+            let kind = cx.is_up(lane.0).then(|| self.kind_for(lane, cx));
+            let on_device = matches!(kind, Some(Kind::Device));
+            let Some(kind) = kind.filter(|_| !unserved.contains(&(lane.0, on_device))) else {
+                waiting.push(lane);
+                continue;
+            };
+            let ring = self.rings.get_mut(&id).expect("it was just seen");
+            let held = || {
+                let all = ring.segments.iter().map(|id| (*id, &self.segments[id]));
+                all.filter(|(_, held)| held.is_on_device() == on_device)
+            };
+            let most = if on_device { DEVICE_SEGMENTS } else { HOST_SEGMENTS };
+            let can_grow = !on_device && held().count() < most && !ring.short_of_memory;
+            let of_peer = |held: &Held| held.borrower().is_some_and(|(link, _)| link == lane.0);
+            // Half for each peer, so that a frozen one starves no other.
+            let within_share = 2 * held().filter(|(_, held)| of_peer(held)).count() < most;
+            let free = held().filter(|(_, held)| within_share && held.state == State::Free);
+            let free = free.min_by_key(|(_, held)| held.scattering.len()).map(|(id, _)| id);
+            let next_to_go = held().filter_map(|(id, held)| match held.state {
+                State::Lent { since, recalled, .. } if within_share || of_peer(held) => {
+                    let candidate = !spoken_for.contains(&id) && held.is_in_reach(cx.now);
+                    candidate.then_some((recalled.is_none(), since, id))
+                }
+                _ => None,
+            });
+            let next_to_go = next_to_go.min().map(|(_, _, id)| id);
+            match (free, next_to_go) {
+                (Some(id), _) => {
+                    self.lend(id, lane, kind, cx);
+                    continue;
+                }
+                _ if within_share && can_grow => {
+                    ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
+                    unserved.insert((lane.0, on_device));
+                }
+                (_, Some(id)) => {
+                    spoken_for.insert(id);
+                    self.segments.get_mut(&id).expect("it is the ring's").recall(cx);
+                }
+                _ => drop(unserved.insert((lane.0, on_device))),
+            }
+            waiting.push(lane);
+        }
+        self.rings.get_mut(&id).expect("it was just seen").waiting = waiting.into();
+    }
+
+    fn lend(&mut self, id: SegmentId, lane: LaneId, kind: Kind, cx: &mut Context) {
+        let (held, link) = (self.segments.get_mut(&id).expect("it is free"), &cx.links[&lane.0]);
+        let near = lane.0 == LinkId::LOCAL
+            || link.source.as_ref().is_some_and(|it| cx.process.is_neighbour_of(&it.process));
+        let introduced = link.introduced;
+        let lent = match (kind, &held.segment.memory) {
+            (Kind::Device, Memory::Device(handle)) => Some(Lent::Device {
+                handle: near.then_some(*handle),
+                insist: !cx.may_use_host_rings(),
+            }),
+            (Kind::Host(Some(why)), _) => {
+                cx.fell_back(lane.1.ring, why.clone());
+                Some(Lent::Host(why))
+            }
+            _ => None,
+        };
+        held.lend(lane, lent.filter(|_| introduced), cx);
+        self.loans.insert(lane, id);
+    }
+
+    /// Recalls the host segments of lanes that can have a device segment again. A busy lane would
+    /// otherwise keep its own for good.
+    pub(super) fn promote(&mut self, cx: &mut Context) {
+        let outgrown = |(lane, id): &(&LaneId, &SegmentId)| {
+            let ring = self.rings.get(&lane.1.ring).filter(|ring| ring.on_device);
+            let is_free = |held: &Held| held.is_on_device() && held.state == State::Free;
+            !self.segments[*id].is_on_device()
+                && ring
+                    .is_some_and(|ring| ring.segments.iter().any(|id| is_free(&self.segments[id])))
+                && matches!(self.kind_for(**lane, cx), Kind::Device)
+        };
+        for id in self.loans.iter().filter(outgrown).map(|(_, id)| *id).collect::<Vec<_>>() {
+            self.segments.get_mut(&id).expect("it is lent").recall(cx);
+        }
+    }
+}

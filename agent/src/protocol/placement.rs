@@ -1,0 +1,111 @@
+//! Where a ring's slots are, and why those of a GPU's pool are not on that GPU.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Location {
+    /// On the pool's GPU.
+    Device,
+    /// In host memory that the pool's GPU reaches across PCIe.
+    PinnedHost,
+    /// In host memory, for a pool that is there too.
+    #[default]
+    Host,
+}
+
+impl Location {
+    pub const ALL: [Self; 3] = [Self::Device, Self::PinnedHost, Self::Host];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::PinnedHost => "pinned_host",
+            Self::Host => "host",
+        }
+    }
+}
+
+pub(super) const OLD_PEER: &str = "the peer's agent is too old for device rings; upgrade it";
+
+/// Why a GPU's pool uses a pinned host ring.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fallback {
+    pub cause: Cause,
+    /// The same in words, with the remedy if there is one.
+    pub detail: Cow<'static, str>,
+}
+
+/// These cross the wire by position. docs/gpu.md explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Configured,
+    Transport,
+    NoGpu,
+    NoMemory,
+    NoIpc,
+    NoGpudirect,
+    Failed,
+    OtherMachine,
+    NoPeerAccess,
+    OldPeer,
+    PeerOnHost,
+    LostPeers,
+}
+
+impl Cause {
+    /// Details come from workers and peers too, so they are cut to a length that suits a log.
+    pub fn because(self, detail: impl Into<Cow<'static, str>>) -> Fallback {
+        const MOST: usize = 512;
+        let mut detail = detail.into();
+        if detail.len() > MOST {
+            detail = detail[..detail.floor_char_boundary(MOST)].to_owned().into();
+        }
+        Fallback { cause: self, detail }
+    }
+
+    pub fn name(self) -> String {
+        let name = serde_json::to_value(self).expect("a cause serialises");
+        name.as_str().unwrap_or_default().into()
+    }
+}
+
+impl Fallback {
+    /// What a peer's reason for using its host ring means for this agent's own.
+    pub(super) fn of_peer(self) -> Self {
+        match self.cause {
+            Cause::OtherMachine | Cause::NoPeerAccess | Cause::OldPeer => {
+                self.cause.because(self.detail)
+            }
+            _ => Cause::PeerOnHost.because(format!("the peer uses host memory: {}", self.detail)),
+        }
+    }
+}
+
+impl fmt::Display for Fallback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.detail.fmt(f)
+    }
+}
+
+/// Payload bytes that have been sent or received through each kind of ring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub device: u64,
+    pub pinned_host: u64,
+    pub host: u64,
+}
+
+impl Traffic {
+    pub fn through(&mut self, location: Location) -> &mut u64 {
+        match location {
+            Location::Device => &mut self.device,
+            Location::PinnedHost => &mut self.pinned_host,
+            Location::Host => &mut self.host,
+        }
+    }
+}

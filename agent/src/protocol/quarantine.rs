@@ -1,0 +1,137 @@
+//! Device segments whose borrower was lost, and what proves that it can write to them no more.
+//!
+//! A lost loan of host memory is simply replaced. GPU memory is too scarce for that, so the segment
+//! itself must come back. What that takes depends on how its borrower could write to it:
+//!
+//! - An RDMA card on another machine needs the segment's key, so a new key is enough.
+//! - An agent on this machine has the segment mapped, and nothing can take a mapping away. It must
+//!   exit, or say on a later link that its writes have ended.
+//! - So must any agent that writes over TCP. Where the kernel cannot report its exit, another agent
+//!   that answers on its address does.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use kvferry::Transport;
+use kvferry::wire::SegmentId;
+
+use super::context::Context;
+use super::peer::{Introduction, ToSink, ToSource};
+use super::routes::Routes;
+use super::{Action, LinkId, limits};
+
+/// The lending side.
+#[derive(Debug, Default)]
+pub(super) struct Quarantine(BTreeMap<SegmentId, Case>);
+
+#[derive(Debug)]
+struct Case {
+    address: SocketAddr,
+    /// `None` for an agent of the first release, of which nothing can be proved.
+    borrower: Option<Introduction>,
+    since: Instant,
+    dialled: Instant,
+    /// When the segment may be lent again, once that is known.
+    safe: Option<Instant>,
+}
+
+impl Quarantine {
+    /// The segment's link is going down.
+    pub fn admit(&mut self, id: SegmentId, link: LinkId, cx: &mut Context) {
+        let (address, borrower) = (cx.links[&link].address, cx.links[&link].source.clone());
+        let mut safe = None;
+        if let Some(Introduction { process, .. }) = &borrower {
+            if cx.process.is_neighbour_of(process) {
+                cx.act(Action::Watch { incarnation: process.incarnation, pid: process.pid });
+            } else if cx.transport == Transport::Rdma && !cx.process.may_share_machine_with(process)
+            {
+                safe = Some(cx.now);
+            }
+        }
+        self.0.insert(id, Case { address, borrower, since: cx.now, dialled: cx.now, safe });
+    }
+
+    pub fn exited(&mut self, incarnation: u64, now: Instant) {
+        self.clear(now, |_, borrower| borrower.process.incarnation == incarnation);
+    }
+
+    /// A source has introduced itself on a new link.
+    pub fn met(&mut self, link: LinkId, cx: &mut Context) {
+        let (address, source) = (cx.links[&link].address, cx.links[&link].source.clone());
+        let Some(Introduction { process, .. }) = source else { return };
+        let open = self.0.values().filter(|case| case.safe.is_none());
+        for borrower in open.filter_map(|case| case.borrower.as_ref()) {
+            if borrower.process.incarnation == process.incarnation {
+                cx.tell_source(link, ToSource::Settle { link: borrower.link });
+            }
+        }
+        self.clear(cx.now, |at, borrower| {
+            let replaced = at == address && borrower.process.incarnation != process.incarnation;
+            replaced && !cx.process.is_neighbour_of(&borrower.process)
+        });
+    }
+
+    /// The source on `link` says that the writes of its link `lost` have ended.
+    pub fn settled(&mut self, link: LinkId, lost: LinkId, cx: &Context) {
+        let speaker = cx.links[&link].source.as_ref().map(|source| source.process.incarnation);
+        self.clear(cx.now, |_, borrower| {
+            Some(borrower.process.incarnation) == speaker && borrower.link == lost
+        });
+    }
+
+    fn clear(&mut self, now: Instant, proved: impl Fn(SocketAddr, &Introduction) -> bool) {
+        for case in self.0.values_mut() {
+            if case.borrower.as_ref().is_some_and(|borrower| proved(case.address, borrower)) {
+                case.safe.get_or_insert(now + limits::QUARANTINE_GRACE);
+            }
+        }
+    }
+
+    /// Dials the borrowers that have yet to be heard from, as they may never be pulled from again.
+    pub fn tick(&mut self, routes: &mut Routes, cx: &mut Context) {
+        for case in
+            self.0.values_mut().filter(|case| case.safe.is_none() && case.borrower.is_some())
+        {
+            if cx.now >= case.dialled + limits::NOTICE_RETRY
+                && cx.now < case.since + limits::NOTICE_LIFE
+            {
+                case.dialled = cx.now;
+                // A peer that may not be dialled now is tried again.
+                let _ = routes.link(case.address, cx);
+            }
+        }
+    }
+
+    /// Takes out the segments that nobody can write to any more, once they have a new key.
+    pub fn release(&mut self, now: Instant) -> Vec<SegmentId> {
+        let due = self.0.extract_if(.., |_, case| case.safe.is_some_and(|safe| safe <= now));
+        due.map(|(id, _)| id).collect()
+    }
+}
+
+/// The borrowing side: lost links whose writes to GPU memory may still be running, and who has asked.
+#[derive(Debug, Default)]
+pub(super) struct Unsettled(BTreeMap<LinkId, Option<LinkId>>);
+
+impl Unsettled {
+    /// The link has been lent a device segment.
+    pub fn note(&mut self, link: LinkId) {
+        self.0.entry(link).or_default();
+    }
+
+    /// The sink on `asker` has lost the link `lost`, which this agent may not have noticed yet.
+    pub fn ask(&mut self, asker: LinkId, lost: LinkId, cx: &mut Context) {
+        let Some(waiting) = self.0.get_mut(&lost) else {
+            return cx.tell_sink(asker, ToSink::Settled { link: lost });
+        };
+        *waiting = Some(asker);
+    }
+
+    /// The link is down, and its last write has ended.
+    pub fn quiet(&mut self, link: LinkId, cx: &mut Context) {
+        if let Some(Some(asker)) = self.0.remove(&link) {
+            cx.tell_sink(asker, ToSink::Settled { link });
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The workers' send slots, and which of them suit the segment that a sink has lent.
+
+use std::collections::BTreeMap;
+
+use kvferry::Transport;
+use kvferry::wire::SegmentId;
+use kvferry::wire::local::Slot;
+
+use super::action::{Place, Purpose, Segment};
+use super::context::Context;
+use super::peer::Lent;
+use super::placement::{Cause, Fallback, Location};
+use super::{LinkId, OrderId, RingId, WorkerId};
+
+#[derive(Debug, Default)]
+pub(super) struct SendRings {
+    rings: BTreeMap<RingId, Ring>,
+    segments: BTreeMap<SegmentId, Slots>,
+}
+
+/// A ring that starts on a GPU gets host slots too, when a peer first needs them.
+#[derive(Debug)]
+struct Ring {
+    place: Place,
+    device: Option<SegmentId>,
+    host: Option<SegmentId>,
+    order: Option<OrderId>,
+}
+
+#[derive(Debug)]
+pub(super) struct Slots {
+    /// `None` once the segment only waits for its last writes.
+    pub worker: Option<WorkerId>,
+    pub location: Location,
+    pub slot_len: usize,
+    count: usize,
+    /// A stack, so that the slot that is still in the cache is used first.
+    free: Vec<u32>,
+    used_by: BTreeMap<LinkId, usize>,
+}
+
+/// How a ring writes to a lent segment.
+pub(super) enum Pairing {
+    From(SegmentId),
+    /// From this device segment, once the GPU has been found to reach the sink's.
+    Check(SegmentId),
+    /// From host slots, which are being made.
+    Wait,
+    /// Only slowly, so the sink should lend host memory.
+    Refuse(Fallback),
+}
+
+impl SendRings {
+    pub fn add(&mut self, id: RingId, place: &Place, segment: &Segment) {
+        let new = || Ring { place: place.clone(), device: None, host: None, order: None };
+        let (ring, location) = (self.rings.entry(id).or_insert_with(new), segment.location(place));
+        let kind = if location == Location::Device { &mut ring.device } else { &mut ring.host };
+        *kind = Some(segment.remote.id);
+        let slots = Slots {
+            worker: Some(place.worker),
+            location,
+            slot_len: segment.slot_len,
+            count: segment.slots as usize,
+            free: (0..segment.slots).rev().collect(),
+            used_by: BTreeMap::new(),
+        };
+        self.segments.insert(segment.remote.id, slots);
+    }
+
+    /// The ring that waits for this order.
+    pub fn take_order(&mut self, order: OrderId) -> Option<RingId> {
+        let (&id, ring) = self.rings.iter_mut().find(|(_, ring)| ring.order == Some(order))?;
+        ring.order = None;
+        Some(id)
+    }
+
+    /// Each segment is freed once its slots have been given back.
+    pub fn close(&mut self, id: RingId, cx: &mut Context) {
+        let Some(Ring { device, host, .. }) = self.rings.remove(&id) else { return };
+        for id in device.into_iter().chain(host) {
+            self.segments.get_mut(&id).expect("it is the ring's").worker = None;
+            self.free_if_done(id, cx);
+        }
+    }
+
+    pub fn slots(&self, id: SegmentId) -> &Slots {
+        &self.segments[&id]
+    }
+
+    /// RDMA moves bytes at full speed between any two kinds of memory. Over `tcp`, and within one
+    /// agent, only CUDA IPC is fast on a GPU: anything else goes in small copies through the CPU.
+    pub fn pair(&mut self, id: RingId, link: LinkId, lent: &Lent, cx: &mut Context) -> Pairing {
+        let ring = self.rings.get_mut(&id).expect("a leg's ring is open");
+        let Some(device) = ring.device else {
+            return match lent {
+                Lent::Device { insist: false, .. } if !over_rdma(link, cx) => {
+                    let in_host = || Cause::PeerOnHost.because("the offering pool is there");
+                    Pairing::Refuse(cx.fallback(id).cloned().unwrap_or_else(in_host))
+                }
+                _ => Pairing::From(ring.host.expect("a ring has slots")),
+            };
+        };
+        match lent {
+            Lent::Device { handle: Some(_), .. } => Pairing::Check(device),
+            Lent::Host(why) if !over_rdma(link, cx) && cx.may_use_host_rings() => {
+                cx.fell_back(id, why.clone().of_peer());
+                ring.host.map(Pairing::From).unwrap_or_else(|| {
+                    ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Send]));
+                    Pairing::Wait
+                })
+            }
+            _ => Pairing::From(device),
+        }
+    }
+
+    /// Whether the link may have one of the segment's slots now.
+    pub fn has_room(&self, id: SegmentId, link: LinkId) -> bool {
+        self.segments.get(&id).is_some_and(|slots| {
+            // Half for each peer, so that a frozen one starves no other.
+            let within_share = slots.used_by.get(&link).is_none_or(|used| 2 * used < slots.count);
+            !slots.free.is_empty() && within_share
+        })
+    }
+
+    pub fn take(&mut self, segment: SegmentId, link: LinkId) -> Slot {
+        let slots = self.segments.get_mut(&segment).expect("it has room");
+        *slots.used_by.entry(link).or_default() += 1;
+        Slot { segment, index: slots.free.pop().expect("it has room") }
+    }
+
+    pub fn give_back(&mut self, slot: Slot, link: LinkId, cx: &mut Context) {
+        let slots = self.segments.get_mut(&slot.segment).expect("it outlives its slots' use");
+        slots.free.push(slot.index);
+        slots.used_by.retain(|&user, used| {
+            *used -= usize::from(user == link);
+            *used > 0
+        });
+        self.free_if_done(slot.segment, cx);
+    }
+
+    fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {
+        let done =
+            |_: &SegmentId, slots: &mut Slots| slots.worker.is_none() && slots.used_by.is_empty();
+        self.segments.extract_if(id..=id, done).for_each(|(id, _)| cx.free(id));
+    }
+}
+
+pub(super) fn over_rdma(link: LinkId, cx: &Context) -> bool {
+    cx.transport == Transport::Rdma && link != LinkId::LOCAL
+}

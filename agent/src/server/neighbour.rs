@@ -1,0 +1,37 @@
+//! This agent's process, and those of other agents on its machine.
+#![allow(unsafe_code)]
+
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use nix::libc;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::protocol::peer::Process;
+
+pub(super) fn this_process() -> Process {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    Process {
+        incarnation: fastrand::u64(..),
+        machine: u128::from_str_radix(&boot.trim().replace('-', ""), 16).ok(),
+        namespace: fs::metadata("/proc/self/ns/pid").map(|namespace| namespace.ino()).ok(),
+        pid: std::process::id(),
+    }
+}
+
+/// Returns once every thread of the process has exited, and its files are closed.
+pub(super) async fn exit_of(pid: u32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    if fd < 0 {
+        let error = io::Error::last_os_error();
+        return if error.raw_os_error() == Some(libc::ESRCH) { Ok(()) } else { Err(error) };
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it, and it stays open until `fd` is dropped.
+    let fd = unsafe {
+        AsyncFd::register_with_interest(OwnedFd::from_raw_fd(fd as i32), Interest::READABLE)
+    }?;
+    fd.readable().await.map(drop)
+}
