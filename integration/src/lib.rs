@@ -20,6 +20,7 @@
 //! is killed when its last handle is dropped, or by the kernel if the test dies first.
 
 mod agent;
+mod emulated;
 mod geometry;
 mod network;
 mod node;
@@ -29,6 +30,7 @@ mod wait;
 mod worker;
 
 pub use agent::{Agent, AgentCommand, Identity, Status};
+pub use emulated::{Call, GpuUse, Machine};
 pub use geometry::{Geometry, Layout, Memory, Sequence};
 pub use network::Network;
 pub use node::{Node, Program, quote};

@@ -93,6 +93,20 @@ pub enum Command {
         sequence: Sequence,
         time: Duration,
     },
+    /// Queues work on the worker's stream that ends only at the matching `Resume`.
+    Stall,
+    Resume,
+    /// Records the worker's one event on its stream.
+    RecordEvent,
+    /// Starts to capture a graph on a new stream, which the default stream may wait for or not.
+    BeginCapture {
+        blocking: bool,
+    },
+    /// Whether the graph came out whole.
+    EndCapture,
+    /// Runs a kernel that faults.
+    Fault,
+    RegisterWrongly(Mistake),
     /// Waits for the worker's stream.
     Synchronize,
     /// Forks a child that tries an offer, and then lives until standard input closes. The answer is
@@ -100,6 +114,18 @@ pub enum Command {
     Fork {
         pool: u64,
     },
+}
+
+/// A way to describe a pool's memory wrongly.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Mistake {
+    HostAsDevice,
+    PinnedAsDevice,
+    DeviceAsHost,
+    OtherDevice,
+    AbsentDevice,
+    PastTheEnd,
 }
 
 /// The options of an offer. What is left out keeps the library's default.
@@ -116,6 +142,8 @@ pub struct OfferArgs {
     pub key: Option<String>,
     /// Whether to pass the worker's CUDA stream.
     pub on_stream: bool,
+    /// Whether to pass the worker's CUDA event.
+    pub on_event: bool,
 }
 
 /// The options of a pull. What is left out keeps the library's default.
@@ -130,6 +158,8 @@ pub struct PullArgs {
     pub priority: i8,
     /// Whether to pass the worker's CUDA stream.
     pub on_stream: bool,
+    /// Whether to pass the worker's CUDA event.
+    pub on_event: bool,
 }
 
 /// A pull's [`kvferry::PullStats`].

@@ -63,7 +63,7 @@ fn gauges(registry: &mut Registry, status: &Status) {
 fn rings(registry: &mut Registry, status: &Status) {
     let rings = Family::<Labels, Gauge>::default();
     for ring in status.worker_details.iter().flat_map(|worker| &worker.rings) {
-        let cause = ring.fallback.as_ref().map_or("none".into(), |why| why.cause.name());
+        let cause = ring.fallback.as_ref().map_or("none", |why| why.cause.name()).into();
         rings
             .get_or_create(&vec![("location", ring.location.name().into()), ("fallback", cause)])
             .inc();

@@ -10,15 +10,14 @@ use kvferry::{Error, ErrorKind, Result, Transport, limits};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
 use super::peer::{Introduction, Lane, Process, ToSink, ToSource};
-use super::placement::{Cause, Fallback, Traffic};
+use super::placement::{Cause, DeviceRings, Fallback, Traffic};
 use super::{LinkId, OrderId, RingId, WorkerId};
-use crate::config::DeviceRingChoice;
 
 #[derive(Debug)]
 pub(super) struct Context {
     pub now: Instant,
     pub transport: Transport,
-    pub device_rings: DeviceRingChoice,
+    pub device_rings: DeviceRings,
     pub process: Process,
     pub actions: VecDeque<Action>,
     pub links: BTreeMap<LinkId, Link>,
@@ -73,7 +72,7 @@ impl Context {
         Self {
             now,
             transport: welcome.transport,
-            device_rings: DeviceRingChoice::default(),
+            device_rings: DeviceRings::default(),
             process: Process::default(),
             actions: VecDeque::new(),
             links: BTreeMap::from([(LinkId::LOCAL, local)]),
@@ -117,7 +116,7 @@ impl Context {
     }
 
     pub fn may_use_host_rings(&self) -> bool {
-        self.device_rings != DeviceRingChoice::Device
+        self.device_rings != DeviceRings::Always
     }
 
     /// Notes that the ring of a GPU's pool uses host memory.

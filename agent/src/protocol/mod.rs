@@ -35,14 +35,13 @@ pub use self::action::{
 };
 use self::context::{Context, Link};
 use self::peer::{Introduction, Process, ToSink, ToSource};
-pub use self::placement::{Cause, Fallback, Location, Traffic};
+pub use self::placement::{Cause, DeviceRings, Fallback, Location, Traffic};
 use self::pools::Pools;
 use self::receiver::Receiver;
 use self::routes::Routes;
 use self::sender::Sender;
 pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
 use self::workers::Worker;
-pub use crate::config::DeviceRingChoice;
 use crate::policy::DialPolicy;
 
 kvferry::ids! {
@@ -91,7 +90,7 @@ impl Core {
 
     /// Says where the rings of GPUs' pools go, and which process this is, for its peers' sake.
     #[must_use]
-    pub fn with_gpus(mut self, device_rings: DeviceRingChoice, process: Process) -> Self {
+    pub fn with_gpus(mut self, device_rings: DeviceRings, process: Process) -> Self {
         (self.cx.device_rings, self.cx.process) = (device_rings, process);
         self
     }

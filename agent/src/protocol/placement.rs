@@ -5,6 +5,15 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// Whether pools on a GPU get rings there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceRings {
+    #[default]
+    WherePossible,
+    Always,
+    Never,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Location {
@@ -68,9 +77,22 @@ impl Cause {
         Fallback { cause: self, detail }
     }
 
-    pub fn name(self) -> String {
-        let name = serde_json::to_value(self).expect("a cause serialises");
-        name.as_str().unwrap_or_default().into()
+    /// As in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Configured => "configured",
+            Self::Transport => "transport",
+            Self::NoGpu => "no_gpu",
+            Self::NoMemory => "no_memory",
+            Self::NoIpc => "no_ipc",
+            Self::NoGpudirect => "no_gpudirect",
+            Self::Failed => "failed",
+            Self::OtherMachine => "other_machine",
+            Self::NoPeerAccess => "no_peer_access",
+            Self::OldPeer => "old_peer",
+            Self::PeerOnHost => "peer_on_host",
+            Self::LostPeers => "lost_peers",
+        }
     }
 }
 

@@ -11,9 +11,8 @@ use kvferry::{Error, ErrorKind, Result, Transport};
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;
 use super::peer::Remote;
-use super::placement::{Cause, Fallback};
+use super::placement::{Cause, DeviceRings, Fallback};
 use super::{OrderId, RingId, WorkerId, limits};
-use crate::config::DeviceRingChoice;
 
 #[derive(Debug, Default)]
 pub(super) struct Pools {
@@ -110,7 +109,7 @@ impl Pools {
     /// A device ring is ordered whole, so that it never has to find more memory beside an engine.
     fn order_ring(&mut self, id: RingId, place: Place, cx: &mut Context) {
         let obstacle = place.gpu.as_ref().and_then(|_| match &place.host_ring {
-            _ if cx.device_rings == DeviceRingChoice::Host => {
+            _ if cx.device_rings == DeviceRings::Never => {
                 Some(Cause::Configured.because("--device-ring is host"))
             }
             _ if cx.transport == Transport::Quic => {

@@ -19,14 +19,14 @@ use tokio::time::{sleep, sleep_until};
 
 pub use self::hub::Hub;
 use self::socket::Socket;
-use crate::config::{Config, PathChoice};
+use crate::config::{Config, DeviceRingChoice, PathChoice};
 use crate::control::Control;
 use crate::identity::Identity;
 use crate::metrics;
 use crate::policy::DialPolicy;
 use crate::probe::Prober;
-use crate::protocol::Core;
 use crate::protocol::peer::Greeting;
+use crate::protocol::{Core, DeviceRings};
 use crate::transport::{Done, Mover};
 
 /// How often the identity's files are read for a renewal.
@@ -72,9 +72,14 @@ async fn serve(
         PathChoice::Staged => PathPolicy::Staged,
         PathChoice::Direct => PathPolicy::Direct,
     };
+    let device_rings = match config.device_ring {
+        DeviceRingChoice::Auto => DeviceRings::WherePossible,
+        DeviceRingChoice::Device => DeviceRings::Always,
+        DeviceRingChoice::Host => DeviceRings::Never,
+    };
     let policy = DialPolicy::new(config.allow_peers.clone());
     let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
-        .with_gpus(config.device_ring, neighbour::this_process());
+        .with_gpus(device_rings, neighbour::this_process());
     let hub = Hub::new(core, mover, control.clone(), Prober::new(config.socket.clone()));
     if let Some(listener) = http {
         hub.snapshot();

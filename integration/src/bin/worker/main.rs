@@ -3,6 +3,7 @@
 mod cache;
 mod fork;
 mod gpu;
+mod misplaced;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -140,6 +141,15 @@ impl Worker {
                 let gpu = self.gpu.get_or_insert_with(Gpu::new);
                 gpu.spin_then_copy(time, image.device(), cache.device());
             }
+            Command::Stall => self.gpu().stall(),
+            Command::Resume => self.gpu().resume(),
+            Command::RecordEvent => self.gpu().record_event(),
+            Command::BeginCapture { blocking } => self.gpu().begin_capture(blocking),
+            Command::EndCapture => return answer(number, Ok(self.gpu().end_capture())),
+            Command::Fault => self.gpu().fault(),
+            Command::RegisterWrongly(mistake) => {
+                return answer(number, misplaced::register(&self.client, mistake));
+            }
             Command::Synchronize => self.gpu().synchronize(),
             Command::Fork { pool } => {
                 return answer(number, fork::offer_in_child(&self.pools[&pool].0));
@@ -148,7 +158,7 @@ impl Worker {
         answer(number, Ok(()));
     }
 
-    fn gpu(&mut self) -> &Gpu {
+    fn gpu(&mut self) -> &mut Gpu {
         self.gpu.get_or_insert_with(Gpu::new)
     }
 
@@ -157,6 +167,7 @@ impl Worker {
         let options = set(options, args.lease, OfferOptions::lease);
         let options = set(options, args.max_lease, OfferOptions::max_lease);
         let options = set(options, args.key.map(Key::new), OfferOptions::key);
+        let options = set(options, args.on_event.then(|| self.gpu().event()), OfferOptions::event);
         set(options, args.on_stream.then(|| self.gpu().stream()), OfferOptions::stream)
     }
 
@@ -165,6 +176,7 @@ impl Worker {
         let options = options.skip_tokens(args.skip_tokens).priority(args.priority);
         let options = set(options, args.tokens, PullOptions::tokens);
         let options = set(options, args.timeout, PullOptions::timeout);
+        let options = set(options, args.on_event.then(|| self.gpu().event()), PullOptions::event);
         set(options, args.on_stream.then(|| self.gpu().stream()), PullOptions::stream)
     }
 }
