@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use kvferry::ErrorKind::*;
+use kvferry::ErrorKind::{
+    self, AgentUnavailable, InvalidLayout, PeerUnavailable, Revoked, SourceLost, Transport,
+};
 use kvferry_integration::script::Mistake;
 use kvferry_integration::{Layout, Node, OfferArgs, Program, Worker, wait_for};
 
@@ -92,7 +94,7 @@ fn memory_that_is_not_where_the_worker_says_is_refused_by_name() {
         (Mistake::PinnedAsDevice, InvalidLayout, "is no GPU's address"),
         (Mistake::DeviceAsHost, InvalidLayout, "name its device"),
         (Mistake::PastTheEnd, InvalidLayout, "past the end of its allocation"),
-        (Mistake::AbsentDevice, Memory, "there is no GPU 99"),
+        (Mistake::AbsentDevice, ErrorKind::Memory, "there is no GPU 99"),
     ] {
         assert_fails(pair.sink.worker.call::<()>(Command::RegisterWrongly(mistake)), kind, words);
     }
@@ -108,16 +110,15 @@ fn a_cuda_error_in_one_worker_fails_its_transfers_alone() {
         crate::fixture::Halfway::between(&source, &pair.sink),
         crate::fixture::Halfway::between(&pair.source, &sink),
     );
-    // The last layer is let through only by work that the fault never lets finish, or after it.
     tell(&sink, Command::Fault);
     into_broken.offer.advance(None, None);
-    assert_fails(into_broken.pull.wait(), Memory, "ILLEGAL_ADDRESS");
+    assert_fails(into_broken.pull.wait(), ErrorKind::Memory, "ILLEGAL_ADDRESS");
     tell(&source, Command::Fault);
     let advance =
         Command::Advance { offer: from_broken.offer.id, tokens: None, layers: None, blocks: None };
-    assert_fails(source.worker.call::<()>(advance), Memory, "ILLEGAL_ADDRESS");
+    assert_fails(source.worker.call::<()>(advance), ErrorKind::Memory, "ILLEGAL_ADDRESS");
     from_broken.offer.revoke();
-    assert_fails_with_any(from_broken.pull.wait(), &[Revoked, Memory]);
+    assert_fails_with_any(from_broken.pull.wait(), &[Revoked, ErrorKind::Memory]);
     pair.assert_serves_on_device();
 }
 
