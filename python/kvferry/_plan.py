@@ -33,7 +33,7 @@ class MemoryRequirements:
     """The memory of the fullest rank, in bytes."""
 
     gpu_memory: int
-    """`kv_cache_memory`, the rank's weights and its GPU rings."""
+    """`kv_cache_memory`, the rank's weights, and 1,280 MiB for kvferry."""
     cpu_memory: int
     """An estimate: host rings, and the embedding table on its way to the GPU."""
     kv_cache_memory: int
@@ -55,6 +55,8 @@ class Plan:
     sequences_that_fit: int
     transfer_seconds: float
     notes: list[str]
+    gpu_reserve_bytes: int = 0
+    """What to leave free for kvferry on each GPU. `memory.gpu_memory` already covers it."""
 
 
 def plan(

@@ -64,7 +64,7 @@ pub struct KvAtCtx {
 /// The memory of the fullest rank, in bytes. Each figure is the largest of any pipeline stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct MemoryRequirements {
-    /// `kv_cache_memory`, the rank's weights, and its GPU rings at their largest.
+    /// `kv_cache_memory`, the rank's weights, and 1,280 MiB that covers [`Plan::gpu_reserve_bytes`].
     pub gpu_memory: u64,
     /// An estimate: host rings at their largest, and the embedding table on its way to the GPU.
     pub cpu_memory: u64,
@@ -94,6 +94,9 @@ pub struct Plan {
     pub sequences_that_fit: u64,
     /// The least time to move one sequence, with every rank on a link of its own.
     pub transfer_seconds: f64,
+    /// What to leave free for kvferry on each GPU that has one worker: the worker's rings, and an
+    /// allowance for the agent's CUDA context. [`MemoryRequirements::gpu_memory`] already covers it.
+    pub gpu_reserve_bytes: u64,
     /// Defaults that were taken, and what makes a figure uncertain.
     pub notes: Vec<String>,
 }
@@ -143,6 +146,7 @@ impl Model {
             weights_estimated: !self.weights.doubts.is_empty(),
             sequences_that_fit: ranks.largest_batch(options.gpu_capacity),
             transfer_seconds: ranks.kv.per_chip_bytes as f64 * 8.0 / (options.link_gbps * 1e9),
+            gpu_reserve_bytes: ranks::GPU_RESERVE,
             notes,
         })
     }

@@ -7,12 +7,16 @@ use super::{KvAtCtx, MemoryRequirements, Model, Options, invalid};
 use crate::error::{Result, ensure};
 use crate::geometry::Sharding;
 use crate::limits::{
-    DEVICE_SEGMENTS, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEGMENTS, HOST_SEND_SLOTS,
-    HOST_SLOT_BYTES, SEGMENT_SLOTS,
+    CONTEXT_BYTES, HOST_SEGMENTS, HOST_SEND_SLOTS, HOST_SLOT_BYTES, SEGMENT_SLOTS,
+    WORKER_DEVICE_BYTES,
 };
 
-const DEVICE_RINGS: u128 =
-    (DEVICE_SLOT_BYTES * (DEVICE_SEND_SLOTS + DEVICE_SEGMENTS * SEGMENT_SLOTS)) as u128;
+/// What kvferry takes on a GPU that has one worker.
+pub(super) const GPU_RESERVE: u64 = (WORKER_DEVICE_BYTES + CONTEXT_BYTES) as u64;
+/// kvferry's share of `gpu_memory`. It is the first release's figure, so that a plan stays the same
+/// from one release to the next.
+const GPU_ALLOWANCE: u128 = 1280 << 20;
+const _: () = assert!(GPU_RESERVE as u128 <= GPU_ALLOWANCE, "`gpu_memory` must cover the reserve");
 const HOST_RINGS: u128 =
     (HOST_SLOT_BYTES * (HOST_SEND_SLOTS + HOST_SEGMENTS * SEGMENT_SLOTS)) as u128;
 /// Engines prefill in steps of about this many tokens, which bounds the activations.
@@ -92,7 +96,7 @@ impl Ranks {
         // Checked first, since it bounds the sums below.
         let kv_cache_memory = narrow(u128::from(self.kv.per_chip_bytes) * batch, &what)?;
         let stages = self.stages.iter().map(|stage| stage.weights + stage.kv_per_sequence * batch);
-        let gpu = stages.max().unwrap_or(0) + DEVICE_RINGS;
+        let gpu = stages.max().unwrap_or(0) + GPU_ALLOWANCE;
         let step = STEP_TOKENS.min(u128::from(self.kv.ctx) * batch);
         let activations = step * self.activations_per_token + batch * self.logits_per_sequence;
         let what = what + ", with the weights,";

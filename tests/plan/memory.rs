@@ -1,16 +1,14 @@
 //! The memory formulas, on Llama 3.1 70B.
 
-use kvferry::limits::*;
 use kvferry::plan::KvDtype;
 use kvferry::{MemoryRequirements, plan::parse_tokens};
 use serde_json::json;
 
 use crate::{bare, llama_70b, try_plan, with};
 
-const GPU_RINGS: u64 =
-    (DEVICE_SLOT_BYTES * (DEVICE_SEND_SLOTS + DEVICE_SEGMENTS * SEGMENT_SLOTS)) as u64;
-const HOST_RINGS: u64 =
-    (HOST_SLOT_BYTES * (HOST_SEND_SLOTS + HOST_SEGMENTS * SEGMENT_SLOTS)) as u64;
+// As released, and written out so that a change to the agent's rings cannot change a plan unseen.
+const GPU_RINGS: u64 = 1280 << 20;
+const HOST_RINGS: u64 = 288 << 20;
 const TABLE: u64 = 128_256 * 8192 * 2;
 
 #[test]
@@ -27,6 +25,14 @@ fn a_rank_holds_its_share_of_weights_and_kv_with_rings_and_activations_on_top() 
         MemoryRequirements { gpu_memory, cpu_memory, kv_cache_memory, peak_memory }
     );
     assert_eq!((plan.weights_estimated, plan.notes), (false, vec![]));
+}
+
+#[test]
+fn each_gpu_keeps_free_what_one_worker_and_the_agents_context_take_whatever_the_deployment() {
+    for (tp, pp, batch) in [(1, 1, 1), (8, 2, 64)] {
+        let plan = try_plan(&llama_70b(), 4096, |o| (o.tp, o.pp, o.batch) = (tp, pp, batch));
+        assert_eq!(json!(plan.unwrap())["gpu_reserve_bytes"], (128 + 640) << 20);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
+use kvferry::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 use kvferry::plan::{KvDtype, Model, Options, Plan, parse_tokens};
 
 /// Size a deployment from a Hugging Face config.json
@@ -104,6 +105,8 @@ fn report(plans: &[Plan]) -> String {
 
     let mut text = format!(
         "{}: {about}{} of weights, {} cache, TP {}, PP {}, KV shards {}, replication {}\n\n{}\n\n\
+         Leave {} MiB free on each GPU for kvferry: {} MiB for its worker, and ~{} MiB for the\n\
+         agent's CUDA context. The rings in the table already cover this.\n\n\
          ~ marks an estimate. A GB is 10^9 bytes.",
         first.model_type,
         size(first.weight_bytes),
@@ -112,7 +115,10 @@ fn report(plans: &[Plan]) -> String {
         options.pp,
         kv.kv_shards,
         kv.replication,
-        table.trim_fmt()
+        table.trim_fmt(),
+        first.gpu_reserve_bytes >> 20,
+        WORKER_DEVICE_BYTES >> 20,
+        CONTEXT_BYTES >> 20,
     );
     let mut seen = std::collections::HashSet::new();
     for note in plans.iter().flat_map(|plan| &plan.notes).filter(|note| seen.insert(*note)) {
