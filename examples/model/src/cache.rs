@@ -1,21 +1,24 @@
-//! A paged KV cache in one `HostStorage`, which kvferry reads and writes in place.
+//! A paged KV cache in one allocation, which kvferry reads and writes in place.
 
 use std::cell::RefCell;
 use std::num::NonZeroU32;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use clap::{Args, ValueEnum};
-use kvferry::{Client, DType, HostStorage, Pool, PoolOptions, Region};
+use kvferry::{Client, DType, Pool, PoolOptions};
 use sha2::{Digest, Sha256};
 
+use crate::memory::{Memory, Storage};
 use crate::model::Config;
 
 const ELEMENT: usize = size_of::<f32>();
 
 #[derive(Args)]
 pub struct CacheOptions {
+    /// Where the KV cache is kept
+    #[arg(long, value_enum, default_value = "host")]
+    memory: Memory,
     /// Tokens in a block of the KV cache
     #[arg(long, value_name = "TOKENS", default_value = "16")]
     block_size: NonZeroU32,
@@ -43,7 +46,7 @@ pub enum Half {
 
 /// Two planes for each layer, one after another, all of one shape.
 pub struct Cache {
-    storage: Arc<HostStorage>,
+    storage: Storage,
     layers: usize,
     /// `[blocks, heads, tokens, dim]`
     shape: [usize; 4],
@@ -62,14 +65,14 @@ impl Cache {
             Layout::TokenMajor => (dim, heads * dim),
         };
         let block_stride = heads * tokens * dim;
-        let storage = HostStorage::new(layers * 2 * blocks as usize * block_stride * ELEMENT)
-            .context("cannot allocate the KV cache: lower --context or --block-size")?;
+        let storage =
+            Storage::new(options.memory, layers * 2 * blocks as usize * block_stride * ELEMENT)?;
 
         // A serving engine's free list is in no order, so a sequence's blocks are scattered.
         let mut free: Vec<u32> = (0..blocks).collect();
         fastrand::shuffle(&mut free);
         Ok(Self {
-            storage: Arc::new(storage),
+            storage,
             layers,
             shape: [blocks as usize, heads, tokens, dim],
             strides: [block_stride, head_stride, token_stride, 1],
@@ -79,7 +82,7 @@ impl Cache {
 
     /// Describes the cache to kvferry: for each layer, a strided view of its keys and of its values.
     pub fn register(&self, client: &Client) -> Result<Pool> {
-        let region = Region::new(self.storage.clone());
+        let region = self.storage.region();
         let plane = |layer, half| {
             region.strided_plane(
                 self.plane_offset(layer, half),
@@ -146,9 +149,9 @@ impl Sequence<'_> {
     pub fn write_tail(&self, layer: usize, half: Half, rows: &Tensor) -> Result<()> {
         let (_, count, dim) = rows.dims3()?;
         let values = rows.flatten_all()?.to_vec1::<f32>()?;
-        for (offset, row) in self.row_offsets(layer, half, self.len - count).zip(values.chunks(dim))
-        {
-            self.cache.storage.write_at(offset, bytemuck::cast_slice(row))?;
+        for Run { offset, rows } in self.runs(layer, half, self.len - count) {
+            let run: Vec<_> = rows.iter().map(|row| &values[row * dim..][..dim]).collect();
+            self.cache.storage.write_at(offset, &run.concat())?;
         }
         Ok(())
     }
@@ -173,10 +176,25 @@ impl Sequence<'_> {
     fn gather(&self, layer: usize, half: Half) -> Result<Vec<f32>> {
         let [_, heads, _, dim] = self.cache.shape;
         let mut values = vec![0.0; heads * self.len * dim];
-        for (offset, row) in self.row_offsets(layer, half, 0).zip(values.chunks_mut(dim)) {
-            self.cache.storage.read_at(offset, bytemuck::cast_slice_mut(row))?;
+        for Run { offset, rows } in self.runs(layer, half, 0) {
+            let mut run = vec![0.0; rows.len() * dim];
+            self.cache.storage.read_at(offset, &mut run)?;
+            for (row, from) in rows.iter().zip(run.chunks(dim)) {
+                values[row * dim..][..dim].copy_from_slice(from);
+            }
         }
         Ok(values)
+    }
+
+    /// The rows of the tokens from `first` on, in as few pieces as they can be copied in. A copy to
+    /// or from a GPU costs much the same for one row as for a block.
+    fn runs(&self, layer: usize, half: Half, first: usize) -> Vec<Run> {
+        let row_bytes = self.cache.shape[3] * ELEMENT;
+        let mut rows: Vec<_> = self.row_offsets(layer, half, first).zip(0..).collect();
+        rows.sort_unstable();
+        rows.chunk_by(|(offset, _), (next, _)| offset + row_bytes == *next)
+            .map(|run| Run { offset: run[0].0, rows: run.iter().map(|(_, row)| *row).collect() })
+            .collect()
     }
 
     /// Where each head keeps each token from `first` on, head by head.
@@ -198,4 +216,12 @@ impl Drop for Sequence<'_> {
     fn drop(&mut self) {
         self.cache.free.borrow_mut().append(&mut self.blocks);
     }
+}
+
+/// Rows that lie one after another in the cache. A row is one token of one head.
+struct Run {
+    /// Where the first starts, in bytes.
+    offset: usize,
+    /// The index of each in a `[heads, tokens]` tensor of rows.
+    rows: Vec<usize>,
 }

@@ -1,14 +1,16 @@
 //! Prefill and decode workers for a small Llama model, with a paged KV cache that kvferry moves.
 //!
-//! All use of kvferry is in `prefill`, `decode` and `Cache::register`.
+//! All use of kvferry is in `prefill`, `decode`, `memory` and `Cache::register`.
 
 mod answer;
 mod cache;
 mod compare;
 mod decode;
+mod memory;
 mod messages;
 mod model;
 mod prefill;
+mod rings;
 mod single;
 
 use std::num::NonZeroUsize;
@@ -34,6 +36,8 @@ enum Command {
     Single(single::Single),
     /// Show the answers of `decode`, and fail unless their tokens are those of `single`
     Compare(compare::Compare),
+    /// Say which rings carried the cache, from the status of the two agents
+    Rings(rings::Rings),
 }
 
 #[derive(Args)]
@@ -62,6 +66,7 @@ fn main() -> ExitCode {
         Command::Decode(command) => ("decode", command.run()),
         Command::Single(command) => ("single", command.run()),
         Command::Compare(command) => ("compare", command.run()),
+        Command::Rings(command) => ("rings", command.run()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,5 +1,6 @@
 //! The prefill worker: computes each prompt's KV cache and offers it.
 
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,6 +24,9 @@ pub struct Prefill {
     /// Offer before computing, and let decode pull each layer of each chunk as it is done
     #[arg(long)]
     stream: bool,
+    /// After the last prompt, stay connected to the agent until standard input ends
+    #[arg(long)]
+    stay: bool,
     #[command(flatten)]
     engine: EngineOptions,
     /// What to ask; each is a request of its own
@@ -42,6 +46,9 @@ impl Prefill {
                 end == OfferEnd::Released,
                 "decode did not take the offer, which ended as {end:?}"
             );
+        }
+        if self.stay {
+            io::copy(&mut io::stdin(), &mut io::sink())?;
         }
         Ok(())
     }

@@ -5,10 +5,10 @@ mod runs;
 use std::fs;
 
 use kvferry::plan::{KvDtype, Model, Options};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use runs::Prompt::{self, Capital, Long, Medium, Story};
-use runs::{Workers, compare, model_dir, number, split};
+use runs::{Workers, compare, model_dir, number, run_on_files, split, split_through};
 
 /// Equal tokens could hide a few wrong values, so the two caches must be equal to the last bit too.
 #[track_caller]
@@ -64,6 +64,33 @@ fn blocks_of_16_tokens_become_blocks_of_128() {
 fn a_head_major_cache_becomes_token_major() {
     let answer = &split(&[Medium], "--layout head-major", "--layout token-major")[0];
     assert_all_was_pulled(Medium, answer);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_cache_in_gpu_memory_moves_through_device_rings_and_gives_the_same_tokens() {
+    let prefill = "--memory device --block-size 16 --layout head-major";
+    let decode = "--memory device --block-size 64 --layout token-major";
+    assert_all_was_pulled(Medium, &split_through("device", &[Medium], prefill, decode)[0]);
+}
+
+#[test]
+fn the_demo_names_the_rings_that_moved_bytes_and_the_cause_of_a_fallback() {
+    let status = |device: u64, pinned_host: u64, fallback: Value| {
+        json!({
+            "moved_through": {"device": device, "pinned_host": pinned_host, "host": 0},
+            "worker_details": [{"rings": [{"fallback": fallback}]}],
+        })
+    };
+    let device = status(4096, 0, Value::Null);
+    let pinned = status(0, 4096, json!({"cause": "why", "detail": "in full"}));
+    let report = |decode| String::from_utf8(run_on_files("rings", &device, decode).stdout).unwrap();
+    assert_eq!(report(&device), "Rings:    device rings carried the cache, in both agents\n");
+    assert_eq!(
+        report(&pinned),
+        "Rings:    device rings carried the cache in prefill's agent, and pinned host rings in decode's\n\
+         Fallback: decode's agent used host memory (why): in full\n"
+    );
 }
 
 #[test]

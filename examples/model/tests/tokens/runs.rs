@@ -112,6 +112,16 @@ impl Workers {
 
 /// Decode's answers, from a run in which both workers succeed and the agents end up holding nothing.
 pub fn split(prompts: &[Prompt], prefill_args: &str, decode_args: &str) -> Vec<Value> {
+    split_through("host", prompts, prefill_args, decode_args)
+}
+
+/// As [`split`], where both agents must say that this kind of `ring` carried every byte.
+pub fn split_through(
+    ring: &str,
+    prompts: &[Prompt],
+    prefill_args: &str,
+    decode_args: &str,
+) -> Vec<Value> {
     let workers = Workers::start(prompts, prefill_args, decode_args);
     let answers = workers.route(|_| ());
     assert!(workers.prefill.wait_for_exit().success() && workers.decode.wait_for_exit().success());
@@ -120,15 +130,23 @@ pub fn split(prompts: &[Prompt], prefill_args: &str, decode_args: &str) -> Vec<V
     let moved: u64 = answers.iter().map(|answer| number(&answer["moved"]["bytes"])).sum();
     let [source, sink] = workers.agents.each_ref().map(Agent::wait_idle);
     assert_eq!((source.bytes_sent, sink.bytes_received), (moved, moved));
+    for status in [source, sink] {
+        assert_eq!(status.rest["moved_through"][ring], moved, "{status:?}");
+    }
     answers
 }
 
 /// The demo's own comparison of an answer with that of one process.
 pub fn compare(prompt: Prompt, answer: &Value) -> Output {
+    run_on_files("compare", answer, prompt.reference())
+}
+
+/// Runs a subcommand that reads two files of JSON.
+pub fn run_on_files(subcommand: &str, first: &Value, second: &Value) -> Output {
     let dir = tempfile::tempdir().unwrap();
-    fs::write(dir.path().join("split"), answer.to_string()).unwrap();
-    fs::write(dir.path().join("single"), prompt.reference().to_string()).unwrap();
-    Command::new(BINARY).args(["compare", "split", "single"]).current_dir(&dir).output().unwrap()
+    fs::write(dir.path().join("first"), first.to_string()).unwrap();
+    fs::write(dir.path().join("second"), second.to_string()).unwrap();
+    Command::new(BINARY).args([subcommand, "first", "second"]).current_dir(&dir).output().unwrap()
 }
 
 pub fn number(value: &Value) -> u64 {
