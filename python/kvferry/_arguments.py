@@ -103,12 +103,3 @@ def table(entries: Any) -> Sequence[Any]:
     if len(found) > MAX_TABLE_ENTRIES:
         raise InvalidBlocksError(f"a block table is past the limit of {MAX_TABLE_ENTRIES} entries")
     return found
-
-
-def stream(value: Any) -> int | None:
-    """The handle of a PyTorch stream, of one with CUDA's stream protocol, or a handle itself."""
-    if hasattr(value, "cuda_stream"):
-        value = value.cuda_stream
-    elif hasattr(value, "__cuda_stream__"):
-        _version, value = value.__cuda_stream__()
-    return optional("stream", value, U64)

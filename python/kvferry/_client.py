@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _arguments as check
-from . import _native
+from . import _native, _streams
 from ._planes import planes
 from ._transfer import Offer, Pull
 from .errors import InvalidArgumentError, InvalidLayoutError
@@ -141,9 +141,12 @@ class Pool:
     """A worker's KV cache, made by `Client.register`.
 
     A `blocks` argument is a sequence's block table, as a list or an integer array. With groups it
-    is one table for each, with None for a hole. A `stream` argument is a live CUDA stream: a
-    `torch.cuda.Stream`, an object with `__cuda_stream__`, or a handle. Without one, a pool on a GPU
-    waits for all work queued on that GPU.
+    is one table for each, with None for a hole.
+
+    A `stream` argument names the GPU work that a transfer waits for. It is a CUDA stream, for the
+    work queued on it so far, or a CUDA event, for the work before its latest record. Those of
+    PyTorch, CuPy and cuda.core are accepted, and an integer is a stream's handle. Without one, a
+    pool on a GPU waits for all work queued on that GPU, which CUDA forbids during a graph capture.
     """
 
     def __init__(self, native: _native.Pool, client: Client) -> None:
@@ -176,7 +179,7 @@ class Pool:
             max_lease: Seconds after which renewals stop: 900, or `lease` if that is longer.
             ready: With False, nothing is read until `Offer.advance` says so.
             key: An unguessable secret to use in place of a random one.
-            stream: The stream that fills the blocks.
+            stream: The stream that fills the blocks, or an event recorded after it has.
         """
         native = self._native.offer(
             check.tables(blocks),
@@ -186,7 +189,7 @@ class Pool:
             None if max_lease is None else check.duration("max_lease", max_lease),
             bool(ready),
             None if key is None else check.binary("key", key),
-            check.stream(stream),
+            *_streams.stream_or_event(stream),
         )
         return Offer(native, self)
 
@@ -213,7 +216,7 @@ class Pool:
             fingerprint: Must equal the offer's.
             skip_tokens: Leaves this many first tokens as they are.
             timeout: Seconds after which the pull fails.
-            stream: The stream that last used the blocks.
+            stream: The stream that last used the blocks, or an event recorded after that use.
             priority: From -128 to 127. A source serves higher ones first.
         """
         native = self._native.pull(
@@ -224,7 +227,7 @@ class Pool:
             check.integer("skip_tokens", skip_tokens),
             check.duration("timeout", timeout),
             check.integer("priority", priority, 127, -128),
-            check.stream(stream),
+            *_streams.stream_or_event(stream),
         )
         return Pull(native, self)
 

@@ -56,7 +56,8 @@ class Pool:
         max_lease: timedelta | None,
         ready: bool,
         key: bytes | None,
-        handle: int | None,
+        stream: int | None,
+        event: int | None,
     ) -> Offer: ...
     def pull(
         self,
@@ -67,7 +68,8 @@ class Pool:
         skip_tokens: int,
         timeout: timedelta,
         priority: int,
-        handle: int | None,
+        stream: int | None,
+        event: int | None,
     ) -> Pull: ...
     def close(self) -> None: ...
 
@@ -75,7 +77,12 @@ class Pool:
 class Offer:
     def ticket(self) -> str: ...
     def advance(
-        self, tokens: int | None, layers: int | None, blocks: _Tables | None, handle: int | None
+        self,
+        tokens: int | None,
+        layers: int | None,
+        blocks: _Tables | None,
+        stream: int | None,
+        event: int | None,
     ) -> None: ...
     def renew(self, lease: timedelta) -> None: ...
     def revoke(self) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _arguments as check
-from . import _native
+from . import _native, _streams
 
 # By first address. Arrays that view a storage keep it here by keeping it alive.
 _LIVE: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
@@ -181,4 +181,4 @@ class ChunkedPrefillPageMetadata:
         """
         table = [check.integer("a block id", block) for block in check.table(blocks)]
         length = check.integer("seq_len", seq_len)
-        return range(*self._native.update(table, length, check.stream(stream)))
+        return range(*self._native.update(table, length, _streams.stream(stream)))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from . import _arguments as check
-from . import _native, _waiting
+from . import _native, _streams, _waiting
 
 
 class OfferEnd(str, enum.Enum):
@@ -85,7 +85,7 @@ class Offer:
             check.optional("tokens", tokens),
             check.optional("layers", layers),
             None if blocks is None else check.tables(blocks),
-            check.stream(stream),
+            *_streams.stream_or_event(stream),
         )
 
     def renew(self, lease: float) -> None:

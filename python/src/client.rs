@@ -6,7 +6,7 @@ use std::time::Duration;
 use kvferry::{Group, Key, OfferOptions, PoolOptions, PullOptions};
 use pyo3::prelude::*;
 
-use crate::memory::{Plane, stream};
+use crate::memory::{self, Plane};
 use crate::transfer::{Offer, Pull, tables};
 use crate::{Detached, raise};
 
@@ -102,7 +102,8 @@ impl Pool {
         max_lease: Option<Duration>,
         ready: bool,
         key: Option<&[u8]>,
-        handle: Option<usize>,
+        stream: Option<usize>,
+        event: Option<usize>,
     ) -> PyResult<Offer> {
         let blocks = tables(&blocks)?;
         let options = OfferOptions::default()
@@ -111,7 +112,8 @@ impl Pool {
             .ready(ready)
             .maybe(max_lease, OfferOptions::max_lease)
             .maybe(key.map(Key::new), OfferOptions::key)
-            .maybe(handle.map(stream), OfferOptions::stream);
+            .maybe(stream.map(memory::stream), OfferOptions::stream)
+            .maybe(event.map(memory::event), OfferOptions::event);
         py.detach(|| self.0.offer(blocks, tokens, options)).map(Offer::new).map_err(raise)
     }
 
@@ -126,7 +128,8 @@ impl Pool {
         skip_tokens: usize,
         timeout: Duration,
         priority: i8,
-        handle: Option<usize>,
+        stream: Option<usize>,
+        event: Option<usize>,
     ) -> PyResult<Pull> {
         let blocks = tables(&blocks)?;
         let options = PullOptions::default()
@@ -135,7 +138,8 @@ impl Pool {
             .timeout(timeout)
             .priority(priority)
             .maybe(tokens, PullOptions::tokens)
-            .maybe(handle.map(stream), PullOptions::stream);
+            .maybe(stream.map(memory::stream), PullOptions::stream)
+            .maybe(event.map(memory::event), PullOptions::event);
         py.detach(|| self.0.pull(tickets, blocks, options)).map(Pull::new).map_err(raise)
     }
 

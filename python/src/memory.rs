@@ -1,10 +1,10 @@
-//! Storage, regions, planes and streams.
+//! Storage, regions, planes, streams and events.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use kvferry::{
-    DType, DeviceStorage, ErrorKind, HostOptions, HostStorage, MemoryDescriptor, Memset,
+    DType, DeviceStorage, ErrorKind, Event, HostOptions, HostStorage, MemoryDescriptor, Memset,
     PinnedStorage, StorageError, Stream,
 };
 use pyo3::prelude::*;
@@ -13,6 +13,11 @@ use pyo3::types::PyBytes;
 pub fn stream(handle: usize) -> Stream {
     // SAFETY: the package documents `stream` as a live stream, as every Python CUDA library must.
     unsafe { Stream::from_raw(handle) }
+}
+
+pub fn event(handle: usize) -> Event {
+    // SAFETY: `_streams.py` takes the handle from an event that the caller holds during the call.
+    unsafe { Event::from_raw(handle) }
 }
 
 /// A mistake in the arguments is the caller's to fix, unlike a lack of memory.

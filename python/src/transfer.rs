@@ -8,8 +8,7 @@ use pyo3::prelude::*;
 
 use crate::client::Maybe;
 use crate::doorbell::{Doorbell, Watch};
-use crate::memory::stream;
-use crate::{Detached, raise};
+use crate::{Detached, memory, raise};
 
 pub fn tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Blocks> {
     let table = |(index, table): (usize, &Bound<'_, PyAny>)| {
@@ -63,13 +62,15 @@ impl Offer {
         tokens: Option<usize>,
         layers: Option<usize>,
         blocks: Option<Vec<Bound<'_, PyAny>>>,
-        handle: Option<usize>,
+        stream: Option<usize>,
+        event: Option<usize>,
     ) -> PyResult<()> {
         let step = Advance::default()
             .maybe(tokens, Advance::tokens)
             .maybe(layers, Advance::layers)
             .maybe(blocks.as_deref().map(tables).transpose()?, Advance::blocks)
-            .maybe(handle.map(stream), Advance::stream);
+            .maybe(stream.map(memory::stream), Advance::stream)
+            .maybe(event.map(memory::event), Advance::event);
         py.detach(|| self.0.advance(step)).map_err(raise)
     }
 
