@@ -1,6 +1,8 @@
 """Turns arrays into planes, without copying them."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
@@ -97,15 +99,15 @@ def _from_numpy(array: Any) -> _View:
 
 
 def _from_dlpack(array: Any) -> _View:
-    place = array.__dlpack_device__()[0]
+    place, device = array.__dlpack_device__()
     if place not in _HOST_DEVICES | _CUDA_DEVICES:
         raise ValueError(f"a plane is on DLPack device type {place}; give host or CUDA memory")
-    # Offers and pulls order themselves after the caller's work, so the export need not.
-    unordered = {"stream": -1} if place in _CUDA_DEVICES else {}
-    try:
-        capsule = array.__dlpack__(max_version=(1, 0), **unordered)
-    except TypeError:  # how the protocol tells a producer that predates versions
-        capsule = array.__dlpack__(**unordered)
+    if place in _CUDA_DEVICES:
+        with _current_in_torch(device):
+            # Offers and pulls order themselves after the caller's work, so the export need not.
+            capsule = _export(array, stream=-1)
+    else:
+        capsule = _export(array)
     addr, (place, device), (code, bits, lanes), shape, strides, writable = _native.describe(capsule)
     if bits * lanes % 8 or bits * lanes > 128:
         raise ValueError(f"a plane has elements of {bits * lanes} bits; view it as uint8")
@@ -115,3 +117,22 @@ def _from_dlpack(array: Any) -> _View:
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     gpu = device if place in _CUDA_DEVICES else None
     return _View(addr, gpu, code, bits * lanes // 8, shape, strides, writable, capsule)
+
+
+def _export(array: Any, **options: Any) -> object:
+    try:
+        return array.__dlpack__(max_version=(1, 0), **options)
+    except TypeError:  # how the protocol tells a producer that predates versions
+        return array.__dlpack__(**options)
+
+
+def _current_in_torch(device: int) -> contextlib.AbstractContextManager[object]:
+    """PyTorch exports only from its current GPU, which it tracks apart from the driver's.
+
+    Any array may wrap a tensor, so this asks whether PyTorch uses CUDA, not what the array is.
+    """
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return contextlib.nullcontext()
+    switch: contextlib.AbstractContextManager[object] = cuda.device(device)
+    return switch
