@@ -8,83 +8,16 @@ import numpy as np
 import pytest
 
 import kvferry
+from engine import BLOCKS, Server, request
 from harness import eventually, noise, same_bytes, sequence
 from kvferry.vllm import fingerprint
-from kvferry.vllm.layout import Cache, Layout, Table, split_cpu_cache
+from kvferry.vllm.layout import Cache, Table, first_blocks, split_cpu_cache
 from kvferry.vllm.messages import Rank
-from kvferry.vllm.scheduler import TICKETS, Engine, Scheduler
+from kvferry.vllm.scheduler import TICKETS
 from kvferry.vllm.settings import Settings
-from kvferry.vllm.worker import Results, Worker
+from kvferry.vllm.usage import Batch
 
-BLOCKS = 12
 LAYERS = 12
-
-
-def request(name, params=None, tokens=range(41), **fields):
-    plain = dict.fromkeys(["prompt_embeds", "prompt_is_token_ids", "lora_request", "cache_salt"])
-    return SimpleNamespace(
-        request_id=name,
-        kv_transfer_params=params,
-        prompt_token_ids=list(tokens),
-        num_prompt_tokens=len(tokens),
-        num_computed_tokens=len(tokens),
-        **plain | {"mm_features": []} | fields,
-    )
-
-
-class Server:
-    """A scheduler and its workers. `stages` holds each pipeline stage's caches for each rank."""
-
-    def __init__(self, client, stages, settings, **engine):
-        self.workers, ranks, first = [], {}, 0
-        total = sum(len(stage[0]) for stage in stages)
-        for pp_rank, stage in enumerate(stages):
-            for tp_rank, caches in enumerate(stage):
-                layout = Layout(caches, BLOCKS)
-                planes = [cache.planes for cache in layout.caches]
-                place = (tp_rank, len(stage), first, total)
-                pool = client.register(planes, None, *place, layout.groups())
-                self.workers.append(Worker(client, pool, layout, settings))
-                scales = {cache.name: [] for cache in layout.caches}
-                ranks[pp_rank, tp_rank] = Rank(pool.address, scales)
-            first += len(stage[0])
-        self.scheduler = Scheduler(client, settings, Engine({"weights": "m"}, **engine), ranks)
-        self.reports = Results([], [], [])
-
-    def step(self):
-        step = pickle.loads(pickle.dumps(self.scheduler.take_step()))
-        for worker in self.workers:
-            worker.start(step)
-            for name, requests in vars(worker.results()).items():
-                getattr(self.reports, name).extend(requests)
-
-    def until(self, report, name):
-        """Steps until every worker has reported the request."""
-        reports = getattr(self.reports, report)
-        eventually(lambda: self.step() or reports.count(name) == len(self.workers))
-
-    def prefill(self, name="p", blocks=([3, 1, 2],), step=True, **fields):
-        prompt = request(name, {"do_remote_decode": True}, **fields)
-        self.scheduler.add(prompt)
-        held, params = self.scheduler.finished(prompt, blocks, complete=True)
-        assert held
-        if step:
-            self.step()
-        return params
-
-    def admit(self, prompt, blocks=([4, 5, 6],), local=0):
-        self.scheduler.add(prompt)
-        tokens = self.scheduler.tokens_to_load(prompt.request_id, local)
-        if tokens:
-            self.scheduler.load(prompt.request_id, blocks, tokens)
-        else:
-            self.scheduler.running(prompt.request_id)
-        return tokens
-
-    def load(self, prompt, *where):
-        assert self.admit(prompt, *where)
-        self.until("loaded", prompt.request_id)
-        return prompt.request_id not in self.reports.failed
 
 
 @pytest.fixture
@@ -178,7 +111,7 @@ def test_a_cache_that_forgets_is_offered_only_if_prefill_stopped_where_decode_st
         prompt = request(f"r{computed}", {"do_remote_decode": True})
         scheduler.add(prompt)
         prompt.num_computed_tokens = computed
-        assert scheduler.finished(prompt, [[1, 2, 3]], complete=True)[0] == offered
+        assert scheduler.finished(prompt, [[1, 2, 3]], [], complete=True)[0] == offered
     assert cuts == [40] * 3
 
 
@@ -191,12 +124,21 @@ def test_the_cpu_cache_is_viewed_token_by_token():
         assert np.shares_memory(view, cache)
 
 
+@pytest.mark.parametrize(
+    ("table", "page_tokens", "pages"),
+    [(Table(0, 16), 16, 5), (Table(0, 64), 16, 20), (Table(0, 64, state=True), 1, 5)],
+)
+def test_a_view_of_reserved_addresses_is_cut_to_the_blocks_that_exist(table, page_tokens, pages):
+    reserved = noise((2, 50, page_tokens, 8)).swapaxes(0, 1)
+    assert same_bytes(first_blocks(reserved, table, 5), reserved[:pages])
+
+
 def test_samples_share_one_offer_and_one_load(serve):
     prefill, decode = serve(0), serve(1)
     params = prefill.prefill("0_p")
     sibling = request("1_p", {"do_remote_decode": True})
     prefill.scheduler.add(sibling)
-    assert prefill.scheduler.finished(sibling, [[7, 8, 9]], complete=True) == (False, params)
+    assert prefill.scheduler.finished(sibling, [[7, 8, 9]], [], complete=True) == (False, params)
 
     decode.scheduler.add(request("1_d", params))
     assert decode.load(request("0_d", params))
@@ -218,7 +160,7 @@ def test_prefill_is_freed_when_decode_needs_nothing(serve, ending):
     else:
         decode.admit(prompt)
         decode.step()
-    assert decode.scheduler.finished(prompt, [[]], complete=False) == (False, None)
+    assert decode.scheduler.finished(prompt, [[]], [], complete=False) == (False, None)
     decode.step()
     assert decode.reports.loaded == ["d"] * (ending == "aborted while loading")
     prefill.until("sent", "p")
@@ -227,8 +169,8 @@ def test_prefill_is_freed_when_decode_needs_nothing(serve, ending):
 def test_an_aborted_prefill_holds_nothing(serve):
     scheduler, prompt = serve(0).scheduler, request("p", {"do_remote_decode": True})
     scheduler.add(prompt)
-    assert scheduler.finished(prompt, [[1, 2, 3]], complete=False) == (False, None)
-    assert not scheduler.take_step().sends
+    assert scheduler.finished(prompt, [[1, 2, 3]], [], complete=False) == (False, None)
+    assert not scheduler.take_step(Batch()).sends
 
 
 def test_a_queued_request_keeps_its_lease_and_a_late_one_fails(serve, caplog):
@@ -280,7 +222,7 @@ def test_broken_params_fail_that_request(serve, tickets):
     params = {"do_remote_prefill": [1], "do_remote_decode": True, TICKETS: tickets}
     decode, prompt = serve(1), request("d", params)
     assert not decode.load(prompt)
-    assert decode.scheduler.finished(prompt, [[4, 5, 6]], complete=True) == (False, None)
+    assert decode.scheduler.finished(prompt, [[4, 5, 6]], [], complete=True) == (False, None)
 
 
 @pytest.mark.parametrize("params", [None, "text", [1], 3, {}, {"do_remote_prefill": False}])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -18,6 +19,7 @@ from vllm.v1.request import RequestStatus
 from .._client import Client
 from . import introspect
 from .layout import Layout
+from .marks import Marks
 from .messages import BlockIds, Rank, Step
 from .scheduler import Scheduler
 from .settings import Settings
@@ -97,7 +99,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
                 manager.num_cached_block[request_id] = unfilled
 
     def build_connector_meta(self, scheduler_output: Any) -> _Metadata:
-        return _Metadata(self._scheduler.take_step())
+        return _Metadata(self._scheduler.take_step(introspect.batch(scheduler_output)))
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.sent(connector_output.finished_sending or ())
@@ -106,7 +108,8 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished_all_groups(request, [block_ids])
 
     def request_finished_all_groups(self, request: Any, block_ids: BlockIds) -> tuple[bool, Any]:
-        return self._scheduler.finished(request, block_ids, request.status in _COMPLETE)
+        owned = self._kv_cache_manager.get_block_ids(request.request_id)
+        return self._scheduler.finished(request, block_ids, owned, request.status in _COMPLETE)
 
     # A worker's side.
 
@@ -134,16 +137,18 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
 
         scales = {cache.name: introspect.scales(config, cache.name) for cache in layout.caches}
         self._rank = Rank(pool.address, scales)
-        on_gpu = layout.caches[0].planes[0].is_cuda
-        stream = torch.cuda.current_stream if on_gpu else lambda: None
-        self._worker = Worker(self._client, pool, layout, self._settings, stream)
+        device, marks = layout.caches[0].planes[0].device, Marks()
+        if device.type == "cuda":
+            marks = Marks(lambda: torch.cuda.current_stream(device).record_event())
+        alone = get_kv_transfer_group() is self
+        self._worker = Worker(self._client, pool, layout, self._settings, marks, alone)
 
     def get_handshake_metadata(self) -> _Handshake:
         return _Handshake(self._rank)
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
-        """This comes after new blocks are zeroed and before the forward pass, which transfers
-        then overlap. From `start_load_kv` they would wait for it."""
+        """Every model runner calls this once a step, idle or not, and never in a graph capture:
+        after it has queued the zeroing and copying of new blocks, and before the forward pass."""
         super().bind_connector_metadata(connector_metadata)
         self._worker.start(connector_metadata.step)
 

@@ -11,9 +11,10 @@ from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from ..errors import IncompatibleError
 from .fingerprint import digest
-from .layout import Cache, Table, split_cpu_cache
+from .layout import Cache, Table, first_blocks, split_cpu_cache
 from .scheduler import Engine
 from .settings import Settings
+from .usage import Batch
 
 _VERSIONS = (0, 32), (0, 35)
 # Backends whose cache is [blocks, heads, tokens, content] as its shape says, with K then V or MLA's
@@ -78,14 +79,25 @@ def _table(index: int, group: Any) -> tuple[Table, dict[str, Any]]:
 
 def engine(config: Any, cache_config: Any, settings: Settings) -> Engine:
     last_tokens = max(config.num_prefill_lookahead_tokens - 1, 1)
-    forgets = any(table.state or table.window for table, _ in tables(cache_config))
+    moved = [table for table, _ in tables(cache_config)]
+    forgets = any(table.state or table.window for table in moved)
     return Engine(
         model=_model(config, settings),
+        tables=moved,
+        drafts=config.speculative_config is not None,
+        pipelined=config.parallel_config.pipeline_parallel_size > 1,
         offers=config.kv_transfer_config.is_kv_producer,
         loads=config.kv_transfer_config.is_kv_consumer,
         last_tokens=last_tokens,
         shorten=partial(_shorten, config, cache_config) if forgets or last_tokens > 1 else None,
     )
+
+
+def batch(output: Any) -> Batch:
+    """Reads vLLM's `SchedulerOutput`."""
+    copied = (block for copy in output.kv_cache_block_copies or () for block in copy)
+    prepared = [*(output.new_block_ids_to_zero or ()), *copied]
+    return Batch(output.num_scheduled_tokens, prepared, bool(output.preempted_req_ids))
 
 
 def _model(config: Any, settings: Settings) -> dict[str, Any]:
@@ -134,10 +146,19 @@ def _shorten(config: Any, cache_config: Any, request: Any, tokens: int) -> bool:
 def caches(config: Any, cache_config: Any, tensors: Mapping[str, Any]) -> Iterator[Cache]:
     # A layer that reads another's cache has no memory of its own.
     owners = {name for tensor in cache_config.kv_cache_tensors for name in tensor.layers}
+    # An extensible cache reserves addresses for more blocks than get memory. vLLM cuts its views to
+    # size, except in the layouts that scatter a block's heads.
+    oversized = (
+        getattr(config.cache_config, "enable_extensible_kv_cache", False)
+        and not config.cache_config.get_resolved_kv_cache_layout().is_block_compact
+    )
     for table, specs in tables(cache_config):
         for name, spec in specs.items():
             if name in owners and name in tensors:
-                yield _cache(config, name, table, spec, tensors[name])
+                tensor = tensors[name]
+                if oversized:
+                    tensor = first_blocks(tensor, table, cache_config.num_blocks)
+                yield _cache(config, name, table, spec, tensor)
 
 
 def _cache(config: Any, name: str, table: Table, spec: Any, tensor: Any) -> Cache:

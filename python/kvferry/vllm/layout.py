@@ -9,7 +9,7 @@ from .._client import Group
 from .messages import BlockIds
 
 # vLLM fills the entries of a table that have left the window with this block.
-_NULL_BLOCK = 0
+NULL_BLOCK = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Cache:
     """Names a layout that is not known token by token."""
 
 
+def first_blocks(cache: Any, table: Table, num_blocks: int) -> Any:
+    """The part of a cache that holds `num_blocks`, which an attention kernel may split in pages."""
+    return cache[: num_blocks * (1 if table.state else table.block_size // cache.shape[2])]
+
+
 def split_cpu_cache(cache: Any) -> tuple[Any, Any]:
     """K and V of the CPU backend, whose heads hold all of K as [dim, token] and then all of V."""
     blocks, heads, tokens, both = cache.shape
@@ -65,7 +70,7 @@ class _Kind:
         if self.table.state:
             return list(blocks[: max(len(blocks) - self.table.scratch, 1)][-1:])
         pages = [
-            None if block == _NULL_BLOCK else block * self.pages + page
+            None if block == NULL_BLOCK else block * self.pages + page
             for block in blocks
             for page in range(self.pages)
         ]

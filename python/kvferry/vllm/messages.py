@@ -38,6 +38,9 @@ class Load:
 class Step:
     """The work of one engine step, by request id."""
 
+    number: int = 0
     sends: dict[str, Send] = field(default_factory=dict)
     loads: dict[str, Load] = field(default_factory=dict)
     cancels: list[str] = field(default_factory=list)
+    marks: dict[str, int] = field(default_factory=dict)
+    """For each send and load, the step whose mark it waits for: this one or an earlier one."""

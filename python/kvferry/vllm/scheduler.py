@@ -9,7 +9,7 @@ import re
 import secrets
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from .._arguments import MAX_TICKETS
 from .._client import Client, ticket
 from ..errors import Error
 from . import fingerprint
+from .layout import Table
 from .messages import BlockIds, Load, Rank, Send, Step
 from .settings import Settings
+from .usage import Batch, Usage
 
 logger = logging.getLogger("vllm.kvferry")
 
@@ -38,6 +40,11 @@ class Engine:
 
     model: Mapping[str, Any]
     """All that decides the KV cache, other than the request and the scales."""
+    tables: Sequence[Table] = ()
+    """The cache groups that move."""
+    drafts: bool = False
+    """Whether it decodes speculatively."""
+    pipelined: bool = False
     offers: bool = True
     loads: bool = True
     last_tokens: int = 1
@@ -81,6 +88,7 @@ class Scheduler:
         self._addresses = [rank.address for rank in ranks.values()]
         self.model = fingerprint.of_model(engine.model, ranks)
         self._step = Step()
+        self._usage = Usage(engine.tables, engine.drafts, engine.pipelined)
 
         self._prefilling: dict[str, _Prompt] = {}
         # By parent request and prompt, while the offers last; and the same keys by request.
@@ -132,9 +140,15 @@ class Scheduler:
         if claim := self._claim_of.get(request_id):
             self._settle(claim)
 
-    def finished(self, request: Any, blocks: BlockIds, complete: bool) -> tuple[bool, Any]:
-        """Whether to keep the blocks until they are sent, and the response's params."""
+    def finished(
+        self, request: Any, blocks: BlockIds, owned: BlockIds, complete: bool
+    ) -> tuple[bool, Any]:
+        """Whether to keep the blocks until they are sent, and the response's params.
+
+        `blocks` hold the computed tokens. `owned` has the rest too, which a drafter may write.
+        """
         request_id = request.request_id
+        mark = self._usage.finish(request_id, owned)
         if claim := self._claim_of.pop(request_id, None):
             claim.requests.remove(request_id)
             if claim.loader == request_id:
@@ -153,6 +167,7 @@ class Scheduler:
         if first:
             key = secrets.token_bytes(16)
             self._step.sends[request_id] = Send(key, blocks, *prompt)
+            self._step.marks[request_id] = mark
             self._offered[family] = [ticket(address, key) for address in self._addresses]
             self._offered_by[request_id] = family
         tickets = list(self._offered[family])
@@ -163,8 +178,13 @@ class Scheduler:
             if family := self._offered_by.pop(request_id, None):
                 del self._offered[family]
 
-    def take_step(self) -> Step:
+    def take_step(self, batch: Batch) -> Step:
+        """The transfers that go to the workers with the step that vLLM has just scheduled."""
         step, self._step = self._step, Step()
+        self._usage.begin(batch)
+        step.number = self._usage.step
+        for request_id, load in step.loads.items():
+            step.marks[request_id] = self._usage.before_load(load)
         return step
 
     def close(self) -> None:

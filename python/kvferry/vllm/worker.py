@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from .._client import Client, Pool, ticket
 from .._transfer import Offer, Pull
 from ..errors import Error, FingerprintMismatchError, UnknownOfferError
 from .layout import Layout
+from .marks import Marks
 from .messages import Load, Send, Step
 from .settings import Settings
 
@@ -32,31 +32,41 @@ class _Loading(NamedTuple):
     load: Load
     pull: Pull
     deadline: float
+    event: object
 
 
 class Worker:
+    """`alone` says that no other connector shares the cache."""
+
     def __init__(
         self,
         client: Client,
         pool: Pool,
         layout: Layout,
         settings: Settings,
-        stream: Callable[[], object] = lambda: None,
+        marks: Marks,
+        alone: bool,
     ) -> None:
         self._client = client
         self._pool = pool
         self._layout = layout
         self._settings = settings
-        self._stream = stream
+        self._marks = marks
+        self._alone = alone
         self._offers: dict[str, Offer] = {}
         self._loading: dict[str, _Loading] = {}
         self._results = Results()
 
     def start(self, step: Step) -> None:
+        """Call it after the step has prepared its blocks, and before its forward pass."""
+        self._marks.record(step.number)
         for request, send in step.sends.items():
-            self._offer(request, send)
+            self._offer(request, send, self._marks.event(step.marks[request]))
         for request, load in step.loads.items():
-            self._pull(request, load, time.monotonic() + self._settings.timeout)
+            # Another connector may still be saving these blocks. All that it owes the engine is to
+            # hold up this step's stream until it is done.
+            event = self._marks.event(step.marks[request] if self._alone else step.number)
+            self._pull(request, load, time.monotonic() + self._settings.timeout, event)
         for request in step.cancels:
             if loading := self._loading.pop(request, None):
                 loading.pull.cancel()
@@ -69,12 +79,12 @@ class Worker:
             if end not in ("released", "declined"):
                 logger.warning("kvferry: decode did not take request %r: %s", request, end)
             self._results.sent.add(request)
-        for request in [request for request, (_, pull, _) in self._loading.items() if pull.done()]:
+        for request in [request for request, each in self._loading.items() if each.pull.done()]:
             self._finish(request, self._loading.pop(request))
         results, self._results = self._results, Results()
         return results
 
-    def _offer(self, request: str, send: Send) -> None:
+    def _offer(self, request: str, send: Send, event: object) -> None:
         try:
             self._offers[request] = self._pool.offer(
                 self._layout.tables(send.blocks, send.tokens),
@@ -83,7 +93,7 @@ class Worker:
                 lease=self._settings.lease,
                 max_lease=max(self._settings.max_lease, self._settings.lease),
                 key=send.key,
-                stream=self._stream(),
+                stream=event,
             )
         except Error as error:
             logger.warning("kvferry: cannot offer request %r (%s): %s", request, error.kind, error)
@@ -92,7 +102,7 @@ class Worker:
             with contextlib.suppress(Error):
                 self._client.decline(ticket(self._pool.address, send.key))
 
-    def _pull(self, request: str, load: Load, deadline: float) -> None:
+    def _pull(self, request: str, load: Load, deadline: float, event: object) -> None:
         try:
             pull = self._pool.pull(
                 load.tickets,
@@ -101,12 +111,12 @@ class Worker:
                 load.fingerprint,
                 load.skip_tokens,
                 timeout=max(deadline - time.monotonic(), 0.001),
-                stream=self._stream(),
+                stream=event,
             )
         except Error as error:
             self._fail(request, load, error)
         else:
-            self._loading[request] = _Loading(load, pull, deadline)
+            self._loading[request] = _Loading(load, pull, deadline, event)
 
     def _finish(self, request: str, loading: _Loading) -> None:
         try:
@@ -115,7 +125,7 @@ class Worker:
         except Error as error:
             # Prefill answers before its workers have offered, which a long step can delay.
             if isinstance(error, UnknownOfferError) and time.monotonic() < loading.deadline:
-                self._pull(request, loading.load, loading.deadline)
+                self._pull(request, loading.load, loading.deadline, loading.event)
             else:
                 self._fail(request, loading.load, error)
 
