@@ -5,6 +5,10 @@ import pytest
 from harness import cache, connect, start_agents
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real or an emulated GPU, but not PyTorch")
+
+
 @pytest.fixture(scope="session")
 def agents():
     with start_agents() as started:

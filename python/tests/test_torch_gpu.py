@@ -1,6 +1,7 @@
-"""PyTorch's CUDA tensors. `python test_gpu.py` needs no pytest, and fails if there is no GPU."""
+"""PyTorch on a real GPU. Run as a script, this needs no pytest, and fails if there is no GPU."""
 
 import importlib.util
+import os
 import unittest
 
 import kvferry
@@ -20,7 +21,9 @@ def same(one, other):
 
 
 @unittest.skipUnless(
-    __name__ == "__main__" or (torch and torch.cuda.is_available()), "needs torch and a GPU"
+    __name__ == "__main__"
+    or (torch and "EMULATED_GPU_DIR" not in os.environ and torch.cuda.is_available()),
+    "needs torch and a real GPU",
 )
 class TestCuda(unittest.TestCase):
     def setUp(self):
@@ -53,6 +56,28 @@ class TestCuda(unittest.TestCase):
         with prefill.offer(range(64), 1024, stream=stream) as offer:
             decode.pull([offer.ticket], range(64), stream=torch.cuda.current_stream()).wait()
         assert same(target, final)
+
+    def test_gpu_transfers_wait_for_an_event_and_take_one_that_was_never_recorded(self):
+        for kind in (torch.cuda.Event, torch.Event):
+            source, target, final = (noise(torch.bfloat16) for _ in range(3))
+            prefill, decode = self.prefill.register(source), self.decode.register(target)
+            stream, filled = torch.cuda.Stream(), kind()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**9)
+                source.copy_(final)
+                filled.record()
+            with prefill.offer(range(64), 1024, stream=filled) as offer:
+                decode.pull([offer.ticket], range(64), stream=kind()).wait()
+            assert same(target, final), kind
+
+    def test_gpu_tensors_off_the_current_device_register_and_leave_it_current(self):
+        if torch.cuda.device_count() < 2:
+            self.skipTest("needs two GPUs")
+        source, target = noise(torch.bfloat16), noise(torch.bfloat16).to("cuda:1")
+        self.move(source, target)
+        assert torch.cuda.current_device() == 0
+        assert same(source, target)
 
     def test_gpu_storage_is_viewed_by_torch_and_makes_a_direct_pool(self):
         source = noise(torch.bfloat16)
