@@ -34,11 +34,11 @@ impl Stream {
 pub struct Event(Handle);
 
 impl Event {
-    /// Wraps a `CUevent` or `cudaEvent_t`.
+    /// Wraps a `CUevent` or `cudaEvent_t`. Zero is an event that was never recorded.
     ///
     /// # Safety
-    /// Whenever the result is passed to this library, `handle` must be a live event that was not last
-    /// recorded during a graph capture.
+    /// Whenever the result is passed to this library, `handle` must be zero, or a live event that
+    /// was not last recorded during a graph capture.
     pub unsafe fn from_raw(handle: usize) -> Self {
         Self(handle)
     }
@@ -87,6 +87,7 @@ impl Fence {
         // SAFETY: the context is current, and `Stream` and `Event` promise live handles.
         unsafe {
             match after {
+                After::Event(Event(0)) => *mark = Mark::Passed,
                 After::Event(Event(theirs)) if has_finished(gpu, theirs)? => *mark = Mark::Passed,
                 // A stream that waits for their event passes its present state on to ours.
                 After::Event(Event(theirs)) => {
