@@ -133,6 +133,9 @@ class Stream:
         self._gpu.call("cuEventRecord", c_void_p(event.cuda_event), self._handle)
         return event
 
+    def wait_for(self, event):
+        self._gpu.call("cuEventSynchronize", c_void_p(event.cuda_event))
+
     def synchronize(self):
         self._gpu.call("cuStreamSynchronize", self._handle)
 

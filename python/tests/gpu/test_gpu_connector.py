@@ -56,12 +56,13 @@ class Servers:
             self._others.append(pull.wait())
 
     def assert_load_waits(self):
-        """A later transfer of other blocks ends first."""
-        self._overtake()
+        """Later transfers of other blocks end first. One alone may pass a load that is free."""
+        for _ in range(5):
+            self._overtake()
         assert not self.decode.poll("d")
 
     def assert_load_ends(self):
-        eventually(lambda: self.decode.poll("d"))
+        eventually(lambda: self.decode.poll("d"), 2)
         got = sequence(self.decode.memory.get(), [4, 5, 6], 40)
         assert same_bytes(got, sequence(self.prefill.memory.get(), [3, 1, 2], 40))
         (loaded,) = (record for record in self._caplog.records if "loaded" in record.msg)
@@ -108,6 +109,7 @@ def test_a_load_into_unused_blocks_does_not_wait_for_the_step_in_flight(serve):
 def test_a_load_waits_for_its_blocks_last_owner_and_not_for_the_next_step(serve, ending):
     servers, prefill, decode = serve()
     last = decode.forward("old", "other", writes=[5])
+    written = decode.stream.record()
     if ending == "finished":
         # Block 5 is past its computed tokens, where a drafter writes.
         decode.scheduler.finished(request("old"), [[8]], [[8, 5]], complete=True)
@@ -116,6 +118,7 @@ def test_a_load_waits_for_its_blocks_last_owner_and_not_for_the_next_step(serve,
     decode.step("other")
     servers.assert_load_waits()
     last.open()
+    decode.stream.wait_for(written)
     servers.assert_load_ends()
 
 
@@ -126,7 +129,9 @@ def test_a_load_waits_for_what_its_step_does_to_its_blocks_and_not_for_the_forwa
     decode.admit(request("d", prefill.prefill()))
     before_forward = decode.stream.block()
     decode.stream.fill(decode.memory[5], 0)
+    written = decode.stream.record()
     decode.forward("other", writes=[9], prepared=[5] if cause == "zeroing" else [])
     servers.assert_load_waits()
     before_forward.open()
+    decode.stream.wait_for(written)
     servers.assert_load_ends()

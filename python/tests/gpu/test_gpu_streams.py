@@ -23,10 +23,15 @@ class Pair:
         self.idle = gpu.stream()
         self._rings, self._pulls = rings, []
         # A first transfer loads kernels and maps rings, and may wait for the whole GPU.
-        self.overtake()
+        self._overtake()
 
-    def overtake(self):
-        """Runs a whole transfer of other blocks, which gives an earlier one time to end."""
+    def assert_waits(self, pull):
+        """Later transfers of other blocks end first. One alone may pass a pull that is free."""
+        for _ in range(5):
+            self._overtake()
+        assert not pull.done()
+
+    def _overtake(self):
         with self.prefill.offer([7], 16, stream=self.idle) as offer:
             self._pulls.append(self.decode.pull([offer.ticket], [7], stream=self.idle).wait())
 
@@ -66,8 +71,7 @@ def test_an_offer_is_read_after_the_work_that_fills_it(gpu, pair, call, given):
         offer = pair.offer(ready=False)
         offer.advance(stream=WAITS[given](stream))
     pull = pair.pull(offer, pair.idle)
-    pair.overtake()
-    assert not pull.done()
+    pair.assert_waits(pull)
     gate.open()
     pair.finish(pull)
     assert (pair.target.get()[0, 0, 2].view(np.uint8) == FILLED).all()
@@ -79,8 +83,7 @@ def test_a_pull_writes_after_the_work_that_last_used_its_blocks(gpu, pair, given
     gate = stream.block()
     stream.fill(pair.target[0, 0, 2], FILLED)
     pull = pair.pull(offer, WAITS[given](stream))
-    pair.overtake()
-    assert not pull.done()
+    pair.assert_waits(pull)
     gate.open()
     stream.synchronize()
     pair.finish(pull)
@@ -111,8 +114,7 @@ def test_an_event_that_is_recorded_again_keeps_its_meaning_at_the_call(gpu, pair
     offer = pair.offer(stream=event)
     pull = pair.pull(offer, pair.idle)
     pair.idle.record(event)
-    pair.overtake()
-    assert not pull.done()
+    pair.assert_waits(pull)
     stream.block()
     stream.record(event)
     gate.open()
