@@ -1,5 +1,7 @@
 //! Allocating device memory, and pinning host memory.
 
+use std::sync::atomic::Ordering;
+
 use super::{Out, getter, traced};
 use crate::code::{Code, Result, require};
 use crate::driver::{Kind, Region, enter, lock, os_error, settle};
@@ -17,6 +19,7 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, bytes: u64) -> Code {
     })
 }
 
+/// Needs no current context, since the address names one. UCX frees its own memory that way.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> Code {
     traced("cuMemFree", |note| match address {
@@ -65,6 +68,7 @@ unsafe extern "C" fn cuMemHostRegister_v2(address: u64, bytes: u64, flags: u32) 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemHostUnregister(address: u64) -> Code {
     traced("cuMemHostUnregister", |note| {
+        drop(settle()?);
         let is_pinned = |kind| matches!(kind, Kind::Pinned { .. });
         release(address, note, Code::HOST_MEMORY_NOT_REGISTERED, is_pinned)
     })
@@ -83,21 +87,21 @@ extern "C" fn cuMemHostGetDevicePointer_v2(on_device: Out<u64>, address: u64, fl
     })
 }
 
-/// Removes the region that starts at `address`, once the work that is queued in its context and in
-/// the current one is done. Fails with `unknown` unless there is such a region of the right kind.
+/// Removes the region that starts at `address`, once the work that is queued in its context is done.
+/// Fails with `unknown` unless there is such a region of the right kind.
 fn release(address: u64, note: &mut Note, unknown: Code, is_right: fn(Kind) -> bool) -> Result {
-    let (mut driver, current) = settle()?;
+    let mut driver = lock()?;
+    driver.check_no_capture_forbids()?;
     let region = driver.memory.find(address);
     let region = region.filter(|region| region.range.start == address && is_right(region.kind));
     let region = region.ok_or(unknown)?.clone();
     (note.gpu, note.bytes) = (Some(region.gpu), region.len());
-    if current != region.context {
-        let work = driver.all_work(region.context)?;
-        drop(driver);
-        work.finish()?;
-        driver = lock()?;
-        require(driver.memory.find(address).is_some_and(|now| now.id == region.id), unknown)?;
-    }
+    let work = driver.all_work(region.context)?;
+    drop(driver);
+    work.finish()?;
+
+    let mut driver = lock()?;
+    require(region.live.load(Ordering::Acquire), unknown)?;
     driver.memory.remove(address);
     Ok(())
 }
