@@ -1,22 +1,20 @@
 //! The instructions that compute one register from others.
-//!
-//! Operands arrive zero-extended, and the caller cuts each result to the width of its register.
 
-use super::{Kind, LANES, Lanes, Type};
+use super::{Kind, Lanes, Type};
 
-pub type Function = fn([&Lanes; 4], Type) -> Lanes;
+/// Takes operands that are zero-extended, and writes the bits of each result that are in `keep`.
+pub type Function = fn(operands: &[&Lanes; 4], ty: Type, keep: u64, results: &mut Lanes);
 
 /// Makes a [`Function`] from what it does in one lane, as a loop that the compiler can vectorise.
 macro_rules! each_lane {
     (|$ty:pat_param, $($operand:ident),+| $result:expr) => {
-        |operands: [&Lanes; 4], $ty: Type| {
-            let [$($operand,)+ ..] = operands;
-            let mut results = [0; LANES];
+        |operands: &[&Lanes; 4], $ty: Type, keep: u64, results: &mut Lanes| {
+            let [$($operand,)+ ..] = *operands;
             for (lane, result) in results.iter_mut().enumerate() {
                 $(let $operand = $operand[lane];)+
-                *result = $result;
+                let value: u64 = $result;
+                *result = value & keep;
             }
-            results
         }
     };
 }

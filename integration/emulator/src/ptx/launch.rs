@@ -30,7 +30,7 @@ impl Launch {
             static REGISTERS: RefCell<Vec<Lanes>> = const { RefCell::new(Vec::new()) };
         }
         REGISTERS.with_borrow_mut(|registers| {
-            let slots = kernel.slots.max(1);
+            let slots = kernel.slots + 1;
             registers.resize(self.threads().div_ceil(LANES) * slots, [GARBAGE; LANES]);
             let warps = registers.chunks_mut(slots).enumerate();
             let mut warps: Vec<_> = warps.map(|(index, own)| Warp::new(index, own)).collect();
@@ -60,7 +60,7 @@ impl Launch {
         memory.start_block();
         for (warp, first) in warps.iter_mut().zip((0..).step_by(LANES)) {
             for &(slot, preset) in &kernel.presets {
-                warp.registers[slot] = self.value(preset, block, first);
+                *warp.registers[slot] = self.value(preset, block, first);
             }
             warp.start(Mask::MAX >> (first + LANES).saturating_sub(self.threads()));
         }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Access, Fault, Kind, LANES, Lanes, Mask, Space, lanes_of};
+use super::{Access, Fault, Kind, LANES, Lanes, Mask, Space, Type, lanes_of};
 use crate::code::Code;
 
 /// A range of global memory: an allocation, or pinned host memory.
@@ -44,6 +44,8 @@ pub struct Memory<'a> {
     /// since the last barrier.
     readers: Vec<u32>,
     writers: Vec<u32>,
+    /// Those of the last access.
+    places: Places,
 }
 
 /// Where each lane's access lands.
@@ -64,6 +66,7 @@ impl<'a> Memory<'a> {
             shared: vec![0; shared_bytes],
             readers: vec![0; shared_bytes],
             writers: vec![0; shared_bytes],
+            places: [std::ptr::null_mut(); LANES],
         }
     }
 
@@ -78,44 +81,26 @@ impl<'a> Memory<'a> {
         self.writers.fill(0);
     }
 
-    /// Loads `count` elements in each lane, and hands them to `deliver` with their index.
+    /// Checks a load of `count` elements in each lane.
     pub fn load(
         &mut self,
         access: Access,
         mut by: Accessors,
         bases: &Lanes,
         count: usize,
-        mut deliver: impl FnMut(usize, &Lanes),
-    ) -> Result<(), Fault> {
+    ) -> Result<Loaded<'_>, Fault> {
         // Most loads read one address in every lane, which need be checked and read only once.
         let first = by.lanes.trailing_zeros() as usize;
         let differences = |sum, base: &u64| sum | (base ^ bases[first]);
-        let uniform = 0
-            == match by.lanes {
-                Mask::MAX => bases.iter().fold(0, differences),
-                lanes => lanes_of(lanes).map(|lane| &bases[lane]).fold(0, differences),
-            };
-        if uniform {
+        let differences = match by.lanes {
+            Mask::MAX => bases.iter().fold(0, differences),
+            lanes => lanes_of(lanes).map(|lane| &bases[lane]).fold(0, differences),
+        };
+        if differences == 0 {
             by.lanes = 1 << first;
         }
-        let size = access.element.bytes();
-        let mut places = [std::ptr::null_mut(); LANES];
-        self.locate(access, by, bases, count * size, false, &mut places)?;
-        for index in 0..count {
-            let element = |lane: usize| {
-                // SAFETY: `locate` found `count` elements at this lane's place.
-                let value = unsafe { read(places[lane].add(index * size), size) };
-                if access.element.kind == Kind::Signed {
-                    access.element.extend(value)
-                } else {
-                    value
-                }
-            };
-            let mut values = [element(first); LANES];
-            lanes_of(by.lanes & !(1 << first)).for_each(|lane| values[lane] = element(lane));
-            deliver(index, &values);
-        }
-        Ok(())
+        self.locate(access, by, bases, count * access.element.bytes(), false)?;
+        Ok(Loaded { places: &self.places, lanes: by.lanes, element: access.element, count })
     }
 
     pub fn store<'r>(
@@ -126,12 +111,11 @@ impl<'a> Memory<'a> {
         elements: impl ExactSizeIterator<Item = &'r Lanes>,
     ) -> Result<(), Fault> {
         let size = access.element.bytes();
-        let mut places = [std::ptr::null_mut(); LANES];
-        self.locate(access, by, bases, elements.len() * size, true, &mut places)?;
+        self.locate(access, by, bases, elements.len() * size, true)?;
         for (index, values) in elements.enumerate() {
             for lane in lanes_of(by.lanes) {
                 // SAFETY: `locate` found room for all the elements at this lane's place.
-                unsafe { write(places[lane].add(index * size), size, values[lane]) };
+                unsafe { write(self.places[lane].add(index * size), size, values[lane]) };
             }
         }
         Ok(())
@@ -145,7 +129,6 @@ impl<'a> Memory<'a> {
         bases: &Lanes,
         bytes: usize,
         writes: bool,
-        places: &mut Places,
     ) -> Result<(), Fault> {
         let mut window: Option<&Window> = None;
         for lane in lanes_of(by.lanes) {
@@ -166,7 +149,7 @@ impl<'a> Memory<'a> {
                 Space::Shared => within(&mut self.shared, &range),
             };
             let why = "is outside all memory that this context can reach";
-            places[lane] = place.ok_or_else(|| fault(Code::ILLEGAL_ADDRESS, why))?;
+            self.places[lane] = place.ok_or_else(|| fault(Code::ILLEGAL_ADDRESS, why))?;
             if access.space == Space::Shared && self.races(range, by.warp, writes) {
                 let why = "races with another warp: there is no barrier between their accesses";
                 return Err(fault(Code::LAUNCH_FAILED, why));
@@ -185,6 +168,37 @@ impl<'a> Memory<'a> {
             *(if writes { writers } else { readers }) |= this;
         }
         conflicts & !this != 0
+    }
+}
+
+/// A load that has passed its checks.
+pub struct Loaded<'a> {
+    places: &'a Places,
+    /// The lanes that have a place. If there is only one, every lane reads from there.
+    lanes: Mask,
+    element: Type,
+    count: usize,
+}
+
+impl Loaded<'_> {
+    /// Reads element number `index` in each lane, and writes those of its bits that are in `keep`.
+    pub fn read(&self, index: usize, keep: u64, values: &mut Lanes) {
+        assert!(index < self.count);
+        let size = self.element.bytes();
+        let element = |lane: usize| {
+            // SAFETY: `locate` found `count` elements at this lane's place.
+            let value = unsafe { read(self.places[lane].add(index * size), size) };
+            if self.element.kind == Kind::Signed {
+                self.element.extend(value) & keep
+            } else {
+                value
+            }
+        };
+        if self.lanes.is_power_of_two() {
+            values.fill(element(self.lanes.trailing_zeros() as usize));
+        } else {
+            lanes_of(self.lanes).for_each(|lane| values[lane] = element(lane));
+        }
     }
 }
 

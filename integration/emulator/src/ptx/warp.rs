@@ -22,7 +22,9 @@ struct Path {
 
 pub struct Warp<'a> {
     index: usize,
-    pub registers: &'a mut [Lanes],
+    pub registers: Vec<&'a mut Lanes>,
+    /// Each result is made here, and then changes places with its register, which saves a copy.
+    spare: &'a mut Lanes,
     /// The lanes that have not ended.
     live: Mask,
     ready: Vec<Path>,
@@ -32,9 +34,12 @@ pub struct Warp<'a> {
 }
 
 impl<'a> Warp<'a> {
-    pub fn new(index: usize, registers: &'a mut [Lanes]) -> Self {
+    /// `storage` has room for the kernel's slots and one more.
+    pub fn new(index: usize, storage: &'a mut [Lanes]) -> Self {
+        let (spare, registers) = storage.split_first_mut().expect("there is a spare register");
+        let registers = registers.iter_mut().collect();
         let (ready, at_shuffle, at_barrier) = (Vec::new(), Vec::new(), Vec::new());
-        Self { index, registers, live: 0, ready, at_shuffle, at_barrier }
+        Self { index, registers, spare, live: 0, ready, at_shuffle, at_barrier }
     }
 
     pub fn start(&mut self, lanes: Mask) {
@@ -123,32 +128,30 @@ impl<'a> Warp<'a> {
                     self.shuffle(mode, instruction, lanes);
                 }
                 Operation::Compute(function, ty) => {
-                    let operands = [0, 1, 2, 3].map(|n| &self.registers[instruction.reads[n]]);
-                    let results = function(operands, ty);
-                    self.write(instruction, 0, lanes, &results);
+                    let operands = [0, 1, 2, 3].map(|n| &*self.registers[instruction.reads[n]]);
+                    function(&operands, ty, instruction.keep, self.spare);
+                    self.keep_result(instruction.writes[0], lanes);
                 }
                 Operation::Load(access) => {
                     let by = Accessors { warp: self.index, lanes };
-                    let bases = self.registers[instruction.reads[0]];
-                    memory.load(
-                        access,
-                        by,
-                        &bases,
-                        instruction.writes.len(),
-                        |index, values| {
-                            self.write(instruction, index, lanes, values);
-                        },
-                    )?;
+                    let bases = &self.registers[instruction.reads[0]];
+                    let loaded = memory.load(access, by, bases, instruction.writes.len())?;
+                    for (index, &slot) in instruction.writes.iter().enumerate() {
+                        loaded.read(index, instruction.keep, self.spare);
+                        self.keep_result(slot, lanes);
+                    }
                 }
                 Operation::Store(access) => {
                     let by = Accessors { warp: self.index, lanes };
-                    let elements = instruction.reads[1..].iter().map(|&slot| &self.registers[slot]);
-                    memory.store(access, by, &self.registers[instruction.reads[0]], elements)?;
+                    let elements =
+                        instruction.reads[1..].iter().map(|&slot| &*self.registers[slot]);
+                    memory.store(access, by, self.registers[instruction.reads[0]], elements)?;
                 }
                 Operation::ReadTimer => {
                     std::thread::sleep(TIMER_PAUSE);
                     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-                    self.write(instruction, 0, lanes, &[now as u64; LANES]);
+                    self.spare.fill(now as u64);
+                    self.keep_result(instruction.writes[0], lanes);
                 }
                 Operation::Fence => fence(Ordering::SeqCst),
                 Operation::Trap => return Err(Fault::new(Code::LAUNCH_FAILED, "it ran `trap`")),
@@ -176,19 +179,20 @@ impl<'a> Warp<'a> {
             results[lane] = values[if valid { source as usize } else { lane }];
             in_bounds[lane] = valid.into();
         }
-        for (index, values) in [results, in_bounds][..instruction.writes.len()].iter().enumerate() {
-            self.write(instruction, index, lanes, values);
+        for (&slot, values) in instruction.writes.iter().zip([results, in_bounds]) {
+            *self.spare = values;
+            self.keep_result(slot, lanes);
         }
     }
 
-    /// Writes some lanes of the instruction's result number `index`.
-    #[inline]
-    fn write(&mut self, instruction: &Instruction, index: usize, lanes: Mask, values: &Lanes) {
-        let (register, keep) = (&mut self.registers[instruction.writes[index]], instruction.keep);
+    /// Moves some lanes of the spare register to another.
+    #[inline(always)]
+    fn keep_result(&mut self, slot: Slot, lanes: Mask) {
+        let register = &mut self.registers[slot];
         if lanes == Mask::MAX {
-            register.iter_mut().zip(values).for_each(|(lane, value)| *lane = value & keep);
+            std::mem::swap(register, &mut self.spare);
         } else {
-            lanes_of(lanes).for_each(|lane| register[lane] = values[lane] & keep);
+            lanes_of(lanes).for_each(|lane| register[lane] = self.spare[lane]);
         }
     }
 
