@@ -24,7 +24,7 @@ PATH=$here/bin:$PATH
 run_tests() {
   local executable name passed=0 failed=()
   for executable in "$here"/tests/*; do
-    for name in $("$executable" --list --ignored gpu | sed -n 's/: test$//p'); do
+    for name in $("$executable" --list --ignored gpu --skip emulated | sed -n 's/: test$//p'); do
       [[ $name == *"${1-}"* ]] || continue
       if timeout --foreground -k 5 180 "$executable" --ignored --exact "$name" >"$here/log" 2>&1 &&
         grep -q '^test result: ok\. 1 passed' "$here/log"; then

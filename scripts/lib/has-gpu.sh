@@ -8,14 +8,12 @@ has_gpu() {
 import ctypes, sys
 
 count = ctypes.c_int(0)
-for name in "libcuda.so.1", "libcuda.so":
-    try:
-        driver = ctypes.CDLL(name)
-    except OSError:
-        continue
-    if driver.cuInit(0) == 0:
-        driver.cuDeviceGetCount(ctypes.byref(count))
-    break
+try:
+    driver = ctypes.CDLL("libcuda.so.1")
+except OSError:
+    sys.exit(1)
+if driver.cuInit(0) == 0:
+    driver.cuDeviceGetCount(ctypes.byref(count))
 sys.exit(count.value == 0)
 END
 }

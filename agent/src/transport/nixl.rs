@@ -37,6 +37,21 @@ struct Peer {
     running: usize,
     /// Whether it must be forgotten, and learned again, before its next transfer.
     stale: bool,
+    /// The first region that was learned for each pair of a GPU here and a GPU there. UCX maps it to
+    /// see that it can, and keeps it mapped until the peer is forgotten. `None` once that has happened.
+    first: HashMap<(u32, u32), Option<SegmentId>>,
+}
+
+impl Peer {
+    /// Forgets a stale peer's regions, unless a transfer still uses them.
+    fn refresh(&mut self, name: &str, agent: &Agent) {
+        if self.stale && self.running == 0 {
+            // NIXL has done this by itself if it saw the peer disconnect.
+            let _ = agent.invalidate_remote_md(name);
+            (self.regions, self.stale) = (HashMap::new(), false);
+            self.first.values_mut().for_each(|region| *region = None);
+        }
+    }
 }
 
 /// A peer's memory, as NIXL has learned it.
@@ -100,7 +115,7 @@ impl Nixl {
         let _current = first.here.0.gpu().map(Gpu::enter).transpose()?;
         let name = &there.name;
         for Piece { here: (buffer, offset), there: (region, at), len } in pieces {
-            if !self.learn(link, name, region)? {
+            if !self.learn(link, name, region, here)? {
                 return Ok(None);
             }
             let region = access(region)?;
@@ -119,8 +134,14 @@ impl Nixl {
         posted.map(Some).map_err(failed("start a transfer"))
     }
 
-    /// Says whether NIXL now knows the region.
-    fn learn(&mut self, link: LinkId, name: &str, region: &Remote) -> Result<bool> {
+    /// Says whether NIXL now knows the region. `here` is the GPU that will use it.
+    fn learn(
+        &mut self,
+        link: LinkId,
+        name: &str,
+        region: &Remote,
+        here: Option<u32>,
+    ) -> Result<bool> {
         let access = access(region)?;
         let span = access.addr..access.addr.checked_add(region.len).ok_or_else(unreachable)?;
         if !self.peers.contains_key(name) {
@@ -138,11 +159,7 @@ impl Nixl {
         };
         peer.stale |= peer.regions.len() >= REGIONS_PER_PEER || peer.regions.values().any(overlaps);
         if peer.stale {
-            if peer.running == 0 {
-                // NIXL has done this by itself if it saw the peer disconnect.
-                let _ = self.agent.invalidate_remote_md(name);
-                (peer.regions, peer.stale) = (HashMap::new(), false);
-            }
+            peer.refresh(name, &self.agent);
             return Ok(false);
         }
         let connection = peer.regions.is_empty().then_some(&access.connection);
@@ -151,6 +168,9 @@ impl Nixl {
             loaded
                 .and_then(|theirs| if theirs == name { Ok(()) } else { Err(unreachable()) })
                 .inspect_err(|_| peer.stale = true)?;
+        }
+        if let Some(gpus) = here.zip(access.device) {
+            peer.first.entry(gpus).or_insert(Some(region.id));
         }
         let registration = access.registration.clone();
         peer.regions.insert(region.id, Region { device: access.device, span, registration });
@@ -164,14 +184,23 @@ impl Nixl {
         Ok(posted.complete || status()?.is_success())
     }
 
-    pub fn finish(&mut self, Posted { request, peer, .. }: Posted, succeeded: bool) {
+    pub fn finish(&mut self, Posted { request, peer: name, .. }: Posted, succeeded: bool) {
         drop(request);
-        if let Some(peer) = self.peers.get_mut(&peer) {
+        if let Some(peer) = self.peers.get_mut(&name) {
             peer.running -= 1;
             peer.stale |= !succeeded;
+            peer.refresh(&name, &self.agent);
             if peer.links.is_empty() {
                 self.forget_unused();
             }
+        }
+    }
+
+    /// Makes UCX let go of a device segment that was mapped, so that its owner can free it.
+    pub fn unmap(&mut self, link: LinkId, segment: SegmentId) {
+        for (name, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.links.contains(&link)) {
+            peer.stale |= peer.first.values().any(|first| *first == Some(segment));
+            peer.refresh(name, &self.agent);
         }
     }
 

@@ -196,7 +196,11 @@ impl Thread {
                 let outcome = self.neighbours.reach(&reach, &from, local.as_deref());
                 self.report(Done::Reached(reach.link, reach.to.id, outcome));
             }
-            Command::Leave(link, segment) => _ = self.neighbours.leave(link, segment),
+            Command::Leave(link, segment) => {
+                if self.neighbours.leave(link, segment) {
+                    self.nixl.iter_mut().for_each(|nixl| nixl.unmap(link, segment));
+                }
+            }
             Command::Copy(from, to, write) => {
                 let copied =
                     from.copy_to(from.offset(write.from.index), &to, write.offset, write.len);

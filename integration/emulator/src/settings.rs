@@ -125,7 +125,7 @@ impl Failure {
         let (code, first) = rest.split_once('@').unwrap_or((rest, "1"));
         Some(Self {
             function: function.to_owned(),
-            code: Code::parse(code).filter(|&code| code != Code::SUCCESS)?,
+            code: Code::parse(code)?,
             first: first.parse().ok().filter(|&first| first > 0)?,
             calls: AtomicU64::new(0),
         })

@@ -30,8 +30,8 @@ impl Kernels {
         let module =
             output(|module| unsafe { driver::cuModuleLoadData(module, PTX.as_ptr().cast()) });
         let kernels = module.and_then(|module| {
-            // SAFETY: the driver writes only the function.
             let find = |name: &CStr| {
+                // SAFETY: the driver writes only the function.
                 output(|found| unsafe { driver::cuModuleGetFunction(found, module, name.as_ptr()) })
             };
             Ok(Self { gather: find(c"gather")?, scatter: find(c"scatter")? })

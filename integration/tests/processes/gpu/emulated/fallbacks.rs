@@ -140,7 +140,9 @@ fn the_trial_of_gpudirect_passes_only_if_its_write_lands() {
     };
     assert_eq!(trial("", "lo --tcp"), Value::Null);
     assert_eq!(trial("", "absent_card:1")["cause"], "no_gpudirect");
-    assert_eq!(trial("EMULATED_GPU_FAULTS=cuMemcpyAsync=1@2", "lo --tcp")["cause"], "no_gpudirect");
+    // Every copy after the one that fills the source reports success, and does nothing.
+    let lost = trial("EMULATED_GPU_FAULTS=cuMemcpyAsync=0@2", "lo --tcp");
+    assert_mentions(&lost["detail"].to_string(), "its bytes are not in the GPU's memory");
     assert_eq!(trial("EMULATED_GPU_MIB=100", "lo --tcp")["cause"], "no_memory");
     assert_eq!(machine.gpu(0).used, 0);
 }

@@ -33,7 +33,9 @@ fn a_worker_costs_at_most_128_mib_all_taken_at_register() {
     assert_eq!(decode.agent.status().rest["device_bytes"], 120 * MIB);
     let allocations = || {
         let calls = [decode.agent.pid(), decode.pool.worker.pid()].map(|pid| machine.calls_of(pid));
-        calls.iter().flatten().filter(|call| call.call == "cuMemAlloc").count()
+        // Once in its life, UCX allocates one byte and frees it again.
+        let counts = |call: &&Call| call.call == "cuMemAlloc" && call.bytes > Some(1);
+        calls.iter().flatten().filter(counts).count()
     };
     let before = allocations();
 
