@@ -39,7 +39,9 @@ struct Loan {
     free: u32,
     /// One bit for each slot that is kept for a gather or a write.
     busy: u32,
-    since: Instant,
+    /// When its turn began. Opening the way can take longer than a turn, so a loan that needs one
+    /// starts its turn afterwards. Lanes that take turns might otherwise never send a byte.
+    since: Option<Instant>,
     used: Instant,
 }
 
@@ -53,7 +55,7 @@ enum Way {
 
 impl Loan {
     fn has_had_its_turn(&self, now: Instant) -> bool {
-        now >= self.since + limits::LOAN_TURN
+        self.since.is_some_and(|since| now >= since + limits::LOAN_TURN)
     }
 }
 
@@ -94,7 +96,7 @@ impl Borrowed {
             slot_len,
             free,
             busy: 0,
-            since: now,
+            since: Some(now),
             used: now,
         };
         self.loans.insert(lane, loan);
@@ -137,7 +139,7 @@ impl Borrowed {
             let loan = self.loans.get_mut(&lane).expect("it is lent");
             match (rings.pair(ring, lane.0, &loan.lent, cx), &loan.lent) {
                 (Pairing::Check(from), &Lent::Device { handle: Some(handle), .. }) => {
-                    (loan.from, loan.way) = (Some((ring, from)), Way::Opening);
+                    (loan.from, loan.way, loan.since) = (Some((ring, from)), Way::Opening, None);
                     let to = loan.segment.clone();
                     cx.act(Action::Reach(Reach { link: lane.0, from, to, handle }));
                 }
@@ -187,8 +189,9 @@ impl Borrowed {
     }
 
     /// Takes a granted slot of a lane that has credit, and returns its index and length.
-    pub fn reserve(&mut self, lane: &LaneId) -> (u32, usize) {
+    pub fn reserve(&mut self, lane: &LaneId, now: Instant) -> (u32, usize) {
         let loan = self.loans.get_mut(lane).expect("the lane has credit");
+        loan.since.get_or_insert(now);
         let index = loan.free.trailing_zeros();
         loan.free &= !(1 << index);
         loan.busy |= 1 << index;
@@ -224,6 +227,10 @@ impl Borrowed {
 
     /// Marks the segments that have been unused for `idle` as recalled.
     pub fn expire(&mut self, idle: Duration, now: Instant) {
+        // A lane that gets no send slot must not keep its segment for good.
+        for loan in self.loans.values_mut().filter(|loan| loan.way != Way::Opening) {
+            loan.since.get_or_insert(now);
+        }
         let unused =
             self.loans.iter().filter(|(_, loan)| loan.busy == 0 && now >= loan.used + idle);
         self.recalled.extend(unused.map(|(lane, _)| *lane));

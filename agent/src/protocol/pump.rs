@@ -185,7 +185,7 @@ impl Pump {
         let slot = self.rings.take(from, flow.lane.0);
         let slots = self.rings.slots(from);
         let worker = slots.worker.expect("a leg's ring is open");
-        let (index, slot_len) = self.borrowed.reserve(&flow.lane);
+        let (index, slot_len) = self.borrowed.reserve(&flow.lane, cx.now);
         let slot_len = slot_len.min(slots.slot_len);
         // Other legs that wait for the lane overlap with this one as its own parts would.
         // A device slot costs a switch between processes on the GPU, whatever it holds.
