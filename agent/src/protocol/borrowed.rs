@@ -33,6 +33,8 @@ struct Loan {
     /// The ring that writes to it, and from which of its segments.
     from: Option<(RingId, SegmentId)>,
     way: Way,
+    /// Whether its ring has ordered host slots for its sake, and has none yet.
+    awaits_slots: bool,
     slots: u32,
     slot_len: usize,
     /// One bit for each slot that is granted and unused.
@@ -92,6 +94,7 @@ impl Borrowed {
             lent,
             from,
             way,
+            awaits_slots: false,
             slots,
             slot_len,
             free,
@@ -137,7 +140,9 @@ impl Borrowed {
         let wanted = self.unpaired.iter().filter_map(|lane| Some((*lane, ring(lane)?)));
         for (lane, ring) in wanted.collect::<Vec<_>>() {
             let loan = self.loans.get_mut(&lane).expect("it is lent");
-            match (rings.pair(ring, lane.0, &loan.lent, cx), &loan.lent) {
+            let pairing = rings.pair(ring, lane.0, &loan.lent, cx);
+            loan.awaits_slots = matches!(pairing, Pairing::Wait);
+            match (pairing, &loan.lent) {
                 (Pairing::Check(from), &Lent::Device { handle: Some(handle), .. }) => {
                     (loan.from, loan.way, loan.since) = (Some((ring, from)), Way::Opening, None);
                     let to = loan.segment.clone();
@@ -151,8 +156,8 @@ impl Borrowed {
         }
     }
 
-    pub fn is_unpaired(&self, lane: &LaneId) -> bool {
-        self.unpaired.contains(lane)
+    pub fn awaits_slots(&self, lane: &LaneId) -> bool {
+        self.loans.get(lane).is_some_and(|loan| loan.awaits_slots)
     }
 
     pub fn reached(

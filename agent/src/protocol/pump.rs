@@ -104,8 +104,8 @@ impl Pump {
     }
 
     /// The ring's legs that have a segment at their sink, and no send slots to suit it.
-    pub fn unpaired_legs(&self, ring: RingId) -> Vec<LegId> {
-        let waits = |flow: &Flow| flow.ring == ring && self.borrowed.is_unpaired(&flow.lane);
+    pub fn legs_awaiting_slots(&self, ring: RingId) -> Vec<LegId> {
+        let waits = |flow: &Flow| flow.ring == ring && self.borrowed.awaits_slots(&flow.lane);
         self.flows.iter().filter(|(_, flow)| waits(flow)).map(|(leg, _)| *leg).collect()
     }
 

@@ -214,7 +214,10 @@ impl Sender {
 
     /// The ring cannot have the host slots that some of its legs wait for.
     pub fn no_send_slots(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
-        self.pump.unpaired_legs(ring).into_iter().for_each(|id| self.fail(id, error.clone(), cx));
+        self.pump
+            .legs_awaiting_slots(ring)
+            .into_iter()
+            .for_each(|id| self.fail(id, error.clone(), cx));
     }
 
     fn fail(&mut self, id: LegId, error: Error, cx: &mut Context) {

@@ -120,9 +120,10 @@ impl Lender {
         self.serve(id, cx);
         let has_none = self.segments_of(id).all(Segment::is_on_device);
         let waiting = self.rings[&id].waiting.iter().copied();
-        waiting
-            .filter(|lane| has_none && matches!(self.kind_for(*lane, cx), Kind::Host(_)))
-            .collect()
+        // What a lane needs is not known until its source has introduced itself.
+        let needs_host =
+            |lane: &LaneId| cx.is_up(lane.0) && matches!(self.kind_for(*lane, cx), Kind::Host(_));
+        waiting.filter(|lane| has_none && needs_host(lane)).collect()
     }
 
     pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
