@@ -45,6 +45,12 @@ impl Process {
         self.machine.zip(other.machine).is_none_or(|(ours, theirs)| ours == theirs)
     }
 
+    /// Whether nothing that is known of the two keeps them from being neighbours.
+    pub fn may_be_neighbour_of(&self, other: &Self) -> bool {
+        self.may_share_machine_with(other)
+            && self.namespace.zip(other.namespace).is_none_or(|(ours, theirs)| ours == theirs)
+    }
+
     /// Whether the two see each other's processes, which UCX requires for CUDA IPC.
     pub fn is_neighbour_of(&self, other: &Self) -> bool {
         let home = |process: &Self| process.machine.zip(process.namespace);

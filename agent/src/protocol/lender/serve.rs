@@ -19,6 +19,8 @@ const OTHER_MACHINE: &str = "the two agents are on different machines, and tcp w
                              memory in 8 KB copies; rdma does not";
 const OTHER_NAMESPACE: &str = "the two agents are in different PID namespaces, between which \
                                there is no CUDA IPC; run both in the host's";
+const UNKNOWN_PLACE: &str = "/proc does not tell one of the two agents its machine or PID \
+                             namespace, so neither can rely on CUDA IPC; mount /proc for both";
 const LOST_PEERS: &str = "lost or frozen peers hold all of the ring's device segments; those come \
                           back once the peers have exited or reconnected";
 
@@ -42,6 +44,9 @@ impl Lender {
         Kind::Host(Some(match (far, link.unsuitable.get(&lane.1)) {
             _ if !cx.may_use_host_rings() => return Kind::Device,
             _ if !link.introduced => Cause::OldPeer.because(OLD_PEER),
+            (Some(source), _) if cx.process.may_be_neighbour_of(source) => {
+                Cause::NoPeerAccess.because(UNKNOWN_PLACE)
+            }
             (Some(source), _) if cx.process.may_share_machine_with(source) => {
                 Cause::NoPeerAccess.because(OTHER_NAMESPACE)
             }
@@ -95,6 +100,10 @@ impl Lender {
                     continue;
                 }
                 _ if within_share && can_grow => {
+                    // The lane may be gone by the time that the segment is there.
+                    if let Kind::Host(Some(why)) = kind {
+                        cx.fell_back(id, why);
+                    }
                     ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
                     unserved.insert((lane.0, on_device));
                 }
