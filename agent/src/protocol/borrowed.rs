@@ -29,6 +29,7 @@ pub(super) struct Borrowed {
 #[derive(Debug)]
 struct Loan {
     segment: Arc<Remote>,
+    /// A reason for host memory is already in this agent's own words, and cut to length.
     lent: Lent,
     /// The ring that writes to it, and from which of its segments.
     from: Option<(RingId, SegmentId)>,

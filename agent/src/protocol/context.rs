@@ -141,6 +141,11 @@ impl Context {
         self.links.get(&link).is_some_and(|link| link.up)
     }
 
+    /// An answer to a message of version 2 is of version 2, which the first release must never be sent.
+    pub fn require_version_2(&self, link: LinkId) -> Result<()> {
+        require(self.links[&link].introduced, "a message of version 2 came on a link of version 1")
+    }
+
     pub fn took(&mut self, stage: Stage, since: Instant) {
         self.act(Action::Measured(Measure::Took(stage, self.now.saturating_duration_since(since))));
     }

@@ -9,14 +9,14 @@
 //! - So must any agent that writes over TCP. Where the kernel cannot report its exit, another agent
 //!   that answers on its address does.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::Transport;
 use kvferry::wire::SegmentId;
+use kvferry::{ErrorKind, Result, Transport};
 
-use super::context::Context;
+use super::context::{Context, require};
 use super::peer::{Introduction, ToSink, ToSource};
 use super::routes::Routes;
 use super::{Action, LinkId, limits};
@@ -112,7 +112,7 @@ impl Quarantine {
 
 /// The borrowing side: lost links whose writes to GPU memory may still be running, and who has asked.
 #[derive(Debug, Default)]
-pub(super) struct Unsettled(BTreeMap<LinkId, Option<LinkId>>);
+pub(super) struct Unsettled(BTreeMap<LinkId, BTreeSet<LinkId>>);
 
 impl Unsettled {
     /// The link has been lent a device segment.
@@ -121,16 +121,29 @@ impl Unsettled {
     }
 
     /// The sink on `asker` has lost the link `lost`, which this agent may not have noticed yet.
-    pub fn ask(&mut self, asker: LinkId, lost: LinkId, cx: &mut Context) {
-        let Some(waiting) = self.0.get_mut(&lost) else {
-            return cx.tell_sink(asker, ToSink::Settled { link: lost });
-        };
-        *waiting = Some(asker);
+    pub fn ask(&mut self, asker: LinkId, lost: LinkId, cx: &mut Context) -> Result<()> {
+        if let Some(open) = cx.links.get(&lost) {
+            let accepted = lost != LinkId::LOCAL && open.introduced && open.source.is_none();
+            let theirs = accepted && lost != asker && open.address == cx.links[&asker].address;
+            require(theirs, "a link was to be settled that its peer cannot have lost")?;
+            // It could be lent a segment yet, by a message on its way.
+            self.note(lost);
+            cx.doomed.push_back((lost, ErrorKind::Closed.because("its peer has lost it")));
+        }
+        match self.0.get_mut(&lost) {
+            // The last to ask may be a link that the sink has lost as well, so all are answered.
+            Some(askers) => {
+                askers.retain(|link| cx.is_up(*link));
+                askers.insert(asker);
+            }
+            None => cx.tell_sink(asker, ToSink::Settled { link: lost }),
+        }
+        Ok(())
     }
 
     /// The link is down, and its last write has ended.
     pub fn quiet(&mut self, link: LinkId, cx: &mut Context) {
-        if let Some(Some(asker)) = self.0.remove(&link) {
+        for asker in self.0.remove(&link).unwrap_or_default() {
             cx.tell_sink(asker, ToSink::Settled { link });
         }
     }

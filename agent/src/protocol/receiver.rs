@@ -292,9 +292,13 @@ impl Receiver {
             }
             ToSink::Return { segment } => self.lender.returned(link, segment, None, cx)?,
             ToSink::Unsuitable { segment, why } => {
+                cx.require_version_2(link)?;
                 self.lender.returned(link, segment, Some(why.of_peer()), cx)?;
             }
-            ToSink::Settled { link: lost } => self.lender.quarantine.settled(link, lost, cx),
+            ToSink::Settled { link: lost } => {
+                cx.require_version_2(link)?;
+                self.lender.quarantine.settled(link, lost, cx);
+            }
             ToSink::Noted { id } => self.routes.noted(link, id, cx),
             ToSink::Probe(answer) => self.probes.answered(link, answer, cx)?,
         }

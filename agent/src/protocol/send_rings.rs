@@ -103,7 +103,7 @@ impl SendRings {
         match lent {
             Lent::Device { handle: Some(_), .. } => Pairing::Check(device),
             Lent::Host(why) if !over_rdma(link, cx) && cx.may_use_host_rings() => {
-                cx.fell_back(id, why.clone().of_peer());
+                cx.fell_back(id, why.clone());
                 ring.host.map(Pairing::From).unwrap_or_else(|| {
                     ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Send]));
                     Pairing::Wait

@@ -80,7 +80,7 @@ impl Sender {
             }
             ToSource::Lend { lane, segment, slots, slot_len, free } => {
                 let lent = Lent::Host(match cx.links[&link].introduced {
-                    true => Cause::PeerOnHost.because("the pulling pool is there"),
+                    true => Cause::PeerOnHost.because("the pulling pool is in host memory"),
                     false => Cause::OldPeer.because(OLD_PEER),
                 });
                 self.pump.borrowed.lend(
@@ -92,6 +92,11 @@ impl Sender {
                 )?;
             }
             ToSource::LendAs { lent, lane, segment, slots, slot_len, free } => {
+                cx.require_version_2(link)?;
+                let lent = match lent {
+                    Lent::Host(why) => Lent::Host(why.of_peer()),
+                    device => device,
+                };
                 if matches!(lent, Lent::Device { .. }) && link != LinkId::LOCAL {
                     self.unsettled.note(link);
                 }
@@ -104,16 +109,8 @@ impl Sender {
                 )?;
             }
             ToSource::Settle { link: lost } => {
-                // Any link that is still open could be lent a segment yet, by a message on its way.
-                if cx
-                    .links
-                    .get(&lost)
-                    .is_some_and(|it| it.address == cx.links[&link].address && it.source.is_none())
-                {
-                    self.unsettled.note(lost);
-                    cx.doomed.push_back((lost, ErrorKind::Closed.because("its peer has lost it")));
-                }
-                self.unsettled.ask(link, lost, cx);
+                cx.require_version_2(link)?;
+                self.unsettled.ask(link, lost, cx)?;
             }
             ToSource::Credit { slot } => self.pump.borrowed.credit(link, slot)?,
             ToSource::Recall { segment } => self.pump.borrowed.recall(link, segment),

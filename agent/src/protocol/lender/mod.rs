@@ -16,7 +16,7 @@ use kvferry::{ErrorKind, Result, Transport};
 use self::held::{Held, State};
 use self::serve::Kind;
 use super::action::{Place, Segment, Stage};
-use super::context::{Context, violation};
+use super::context::{Context, require, violation};
 use super::peer::{Remote, ToSource};
 use super::placement::Fallback;
 use super::pump::LaneId;
@@ -234,6 +234,8 @@ impl Lender {
     ) -> Result<()> {
         let lane = self.segments.get(&id).and_then(Held::borrower).filter(|lane| lane.0 == link);
         let lane = lane.ok_or_else(|| violation("a segment was returned that was not lent"))?;
+        let fitting = unsuitable.is_none() || self.segments[&id].is_on_device();
+        require(fitting, "a segment in host memory was turned down")?;
         self.loans.remove(&lane);
         if let Some((why, link)) = unsuitable.zip(cx.links.get_mut(&link)) {
             if link.unsuitable.len() >= limits::LANES {
