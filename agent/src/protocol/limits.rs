@@ -53,6 +53,8 @@ pub const RECALL_STALL: Duration = Duration::from_secs(20);
 /// A lost peer's last bytes may still be in this machine's socket buffers when it is known to have
 /// stopped, so its device segments wait this much longer.
 pub const QUARANTINE_GRACE: Duration = Duration::from_millis(250);
+/// The longest pause between two dials of a lost peer that still holds a device segment.
+pub const LOST_RETRY: Duration = Duration::from_secs(60);
 /// How long a lane stays on host memory after its source has turned a device segment down.
 pub const DEVICE_RETRY: Duration = Duration::from_secs(60);
 /// An unused link is closed, since its keep-alives would otherwise grow with the cluster.

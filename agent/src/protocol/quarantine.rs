@@ -28,12 +28,18 @@ pub(super) struct Quarantine(BTreeMap<SegmentId, Case>);
 #[derive(Debug)]
 struct Case {
     address: SocketAddr,
-    /// `None` for an agent of the first release, of which nothing can be proved.
+    /// `None` for an agent of the first release. Only a newer agent on its address proves it gone.
     borrower: Option<Introduction>,
     since: Instant,
     dialled: Instant,
     /// When the segment may be lent again, once that is known.
     safe: Option<Instant>,
+}
+
+impl Case {
+    fn incarnation(&self) -> Option<u64> {
+        self.borrower.as_ref().map(|borrower| borrower.process.incarnation)
+    }
 }
 
 impl Quarantine {
@@ -53,49 +59,50 @@ impl Quarantine {
     }
 
     pub fn exited(&mut self, incarnation: u64, now: Instant) {
-        self.clear(now, |_, borrower| borrower.process.incarnation == incarnation);
+        self.clear(now, |case| case.incarnation() == Some(incarnation));
     }
 
-    /// A source has introduced itself on a new link.
+    /// A link that this agent has dialled has come up.
     pub fn met(&mut self, link: LinkId, cx: &mut Context) {
         let (address, source) = (cx.links[&link].address, cx.links[&link].source.clone());
-        let Some(Introduction { process, .. }) = source else { return };
+        let process = source.map(|source| source.process);
+        let incarnation = process.as_ref().map(|process| process.incarnation);
         let open = self.0.values().filter(|case| case.safe.is_none());
-        for borrower in open.filter_map(|case| case.borrower.as_ref()) {
-            if borrower.process.incarnation == process.incarnation {
-                cx.tell_source(link, ToSource::Settle { link: borrower.link });
-            }
+        let theirs = open.filter(|case| case.incarnation() == incarnation);
+        let lost: BTreeSet<_> =
+            theirs.filter_map(|case| Some(case.borrower.as_ref()?.link)).collect();
+        for lost in lost {
+            cx.tell_source(link, ToSource::Settle { link: lost });
         }
-        self.clear(cx.now, |at, borrower| {
-            let replaced = at == address && borrower.process.incarnation != process.incarnation;
-            replaced && !cx.process.is_neighbour_of(&borrower.process)
+        self.clear(cx.now, |case| {
+            // A neighbour may have given up its address and still be running. Its exit is reported.
+            let watched = |it: &Introduction| cx.process.is_neighbour_of(&it.process);
+            let replaced = case.address == address && case.incarnation() != incarnation;
+            replaced && !case.borrower.as_ref().is_some_and(watched)
         });
     }
 
     /// The source on `link` says that the writes of its link `lost` have ended.
     pub fn settled(&mut self, link: LinkId, lost: LinkId, cx: &Context) {
         let speaker = cx.links[&link].source.as_ref().map(|source| source.process.incarnation);
-        self.clear(cx.now, |_, borrower| {
-            Some(borrower.process.incarnation) == speaker && borrower.link == lost
+        self.clear(cx.now, |case| {
+            case.incarnation() == speaker
+                && case.borrower.as_ref().is_some_and(|it| it.link == lost)
         });
     }
 
-    fn clear(&mut self, now: Instant, proved: impl Fn(SocketAddr, &Introduction) -> bool) {
-        for case in self.0.values_mut() {
-            if case.borrower.as_ref().is_some_and(|borrower| proved(case.address, borrower)) {
-                case.safe.get_or_insert(now + limits::QUARANTINE_GRACE);
-            }
+    fn clear(&mut self, now: Instant, proved: impl Fn(&Case) -> bool) {
+        for case in self.0.values_mut().filter(|case| proved(case)) {
+            case.safe.get_or_insert(now + limits::QUARANTINE_GRACE);
         }
     }
 
     /// Dials the borrowers that have yet to be heard from, as they may never be pulled from again.
+    /// The longer one has been away, the less often.
     pub fn tick(&mut self, routes: &mut Routes, cx: &mut Context) {
-        for case in
-            self.0.values_mut().filter(|case| case.safe.is_none() && case.borrower.is_some())
-        {
-            if cx.now >= case.dialled + limits::NOTICE_RETRY
-                && cx.now < case.since + limits::NOTICE_LIFE
-            {
+        for case in self.0.values_mut().filter(|case| case.safe.is_none()) {
+            let away = case.dialled.saturating_duration_since(case.since);
+            if cx.now >= case.dialled + (away / 8).clamp(limits::NOTICE_RETRY, limits::LOST_RETRY) {
                 case.dialled = cx.now;
                 // A peer that may not be dialled now is tried again.
                 let _ = routes.link(case.address, cx);
