@@ -9,16 +9,21 @@ use kvferry_agent::policy::DialPolicy;
 use kvferry_agent::protocol::peer::ToSource;
 use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
 
+use crate::gpu::Gpu;
 use crate::network::address;
-use crate::time::{Life, MS, Process, SECOND, Who};
+use crate::site::Site;
+use crate::time::{Life, MS, Micros, Process, SECOND, Who};
 use crate::transport::Memory;
 use crate::world::World;
 
 pub struct Agent {
     pub process: Process,
+    pub died: Option<Micros>,
     pub node: usize,
+    pub site: Site,
     pub core: Core,
     pub memory: Memory,
+    pub gpu: Gpu,
     pub sockets: BTreeMap<WorkerId, usize>,
     pub wires: BTreeMap<LinkId, usize>,
 }
@@ -49,11 +54,13 @@ impl World {
         let (agent, process) = (self.agents.len(), Process::new(&mut self.rng));
         let transport = if self.rdma { Transport::Rdma } else { Transport::Tcp };
         let welcome = Welcome { address: address(node), transport, path: PathPolicy::Direct };
-        let core = Core::new(process.clock(self.now), welcome, DialPolicy::default());
-        let (memory, sockets, wires) = Default::default();
-        self.agents.push(Agent { process, node, core, memory, sockets, wires });
+        let site = self.sites[node];
+        let core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
+            .with_gpus(site.choice(), site.process(agent));
+        let (died, memory, gpu, sockets, wires) = Default::default();
+        self.agents.push(Agent { process, died, node, site, core, memory, gpu, sockets, wires });
         self.nodes[node] = agent;
-        self.trace(Who::Agent(agent), format_args!("starts at {}", address(node)));
+        self.trace(Who::Agent(agent), format_args!("starts at {}, {site:?}", address(node)));
         self.keep_time(agent);
     }
 
@@ -64,6 +71,8 @@ impl World {
         if matches!(std::mem::replace(&mut process.life, Life::Dead), Life::Dead) {
             return;
         }
+        self.agents[agent].died = Some(self.now);
+        self.report_exit(agent);
         self.wires_of(agent).into_iter().for_each(|wire| self.cut(wire, Some(agent)));
         for socket in 0..self.sockets.len() {
             if self.sockets[socket].agent == agent {
@@ -136,7 +145,7 @@ impl World {
     }
 
     fn perform(&mut self, agent: usize, action: Action) {
-        let Agent { sockets, wires, memory, .. } = &mut self.agents[agent];
+        let Agent { sockets, wires, memory, gpu, .. } = &mut self.agents[agent];
         match action {
             Action::ToWorker(worker, message) => {
                 let Some(&socket) = sockets.get(&worker) else { return };
@@ -162,10 +171,12 @@ impl World {
                 if let ToSource::Recall { .. } = message {
                     self.note("segment recalled");
                 }
+                self.check_to_source(wire, &message);
                 self.tell_source(wire, message);
             }
             Action::ToSink(link, message) => {
                 let wire = wires[&link];
+                self.check_to_sink(wire, &message);
                 self.tell_sink(wire, message);
             }
             Action::Close(link, error) => {
@@ -173,9 +184,17 @@ impl World {
                 let wire = wires.remove(&link).unwrap();
                 self.trace(Who::Agent(agent), format_args!("closes {link:?}: {error}"));
                 self.cut(wire, Some(agent));
+                self.await_quiet(agent, link, wire);
             }
             Action::Allocate(order) => self.allocate(agent, order),
-            Action::Free { segment, quarantined } => memory.free(segment, quarantined),
+            Action::Free { segment, quarantined } => {
+                gpu.free(segment, quarantined);
+                memory.free(segment, quarantined);
+            }
+            Action::Rekey(segment) => self.rekey(agent, segment),
+            Action::Watch { pid, .. } => self.watch(agent, pid),
+            Action::Reach(reach) => self.reach(agent, reach),
+            Action::Leave(link, segment) => gpu.leave(link, segment),
             Action::Write(write) => self.write(agent, write),
             Action::Store(link, slot, bytes) => {
                 let wire = wires[&link];

@@ -22,13 +22,27 @@ pub enum Fault {
     LostWrite,
     Corruption,
     NoMemory,
+    NoReach,
+    NoNewKey,
+    /// A link is cut while a slow write to a GPU is under way.
+    CutDuringWrite,
 }
 
 use Fault::*;
 
 const BLOWS: [Fault; 7] =
     [KillAgent, KillWorker, FreezeAgent, FreezeWorker, Drain, CutLink, ReplacePool];
-const MISHAPS: [Fault; 6] = [Lag, SlowTransfer, FailedTransfer, LostWrite, Corruption, NoMemory];
+const MISHAPS: [Fault; 9] = [
+    Lag,
+    SlowTransfer,
+    FailedTransfer,
+    LostWrite,
+    Corruption,
+    NoMemory,
+    NoReach,
+    NoNewKey,
+    CutDuringWrite,
+];
 
 pub struct Weather {
     pub raging: bool,
@@ -52,7 +66,11 @@ impl Weather {
     }
 
     pub fn spares(&self, node: usize) -> bool {
-        !self.raging || !self.victims.contains(&node)
+        !self.raging || !self.may_strike(node)
+    }
+
+    pub fn may_strike(&self, node: usize) -> bool {
+        self.victims.contains(&node)
     }
 
     pub fn may_bring(&self, mishap: Fault) -> bool {

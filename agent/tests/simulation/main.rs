@@ -6,8 +6,10 @@
 mod agent;
 mod cache;
 mod faults;
+mod gpu;
 mod network;
 mod requests;
+mod site;
 mod time;
 mod transport;
 mod worker;
@@ -23,7 +25,7 @@ use world::{Tally, World};
 const QUICK_SCHEDULES: u64 = 1000;
 
 /// What the quick share must come across, or it no longer tests what it claims to.
-const EXPECTED: [&str; 23] = [
+const EXPECTED: &[&str] = &[
     "pull: staged",
     "pull: direct",
     "pull: local",
@@ -47,6 +49,26 @@ const EXPECTED: [&str; 23] = [
     "worker dismissed",
     "write carried by its link",
     "write landed in quarantine",
+    "write: to a GPU by CUDA IPC",
+    "write: to a GPU by RDMA",
+    "write: to a GPU of the same agent",
+    "write: to a GPU that insists",
+    "write: to a device ring's host slots",
+    "host memory: configured",
+    "host memory: lost_peers",
+    "host memory: no_ipc",
+    "host memory: no_memory",
+    "host memory: no_peer_access",
+    "host memory: other_machine",
+    "host memory: peer_on_host",
+    "device segment turned down",
+    "late write landed on a GPU",
+    "lost link settled",
+    "lost neighbour exited",
+    "new key failed",
+    "new key made",
+    "ring back on its GPU",
+    "write refused for its old key",
 ];
 
 fn variable(name: &str) -> Option<u64> {

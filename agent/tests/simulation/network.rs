@@ -35,6 +35,8 @@ pub struct Wire {
     /// What the sink has said before the handshake was over.
     unsent: Option<Vec<ToSource>>,
     pub cut: bool,
+    /// When the last of its writes so far lands.
+    pub last_landing: Micros,
 }
 
 struct End {
@@ -109,6 +111,7 @@ impl World {
             ends: vec![End::new(agent, link)],
             unsent: Some(vec![]),
             cut: false,
+            last_landing: 0,
         });
         self.agents[agent].wires.insert(link, wire);
         self.knock(wire, usize::from(peer.port() - 1));
@@ -138,7 +141,12 @@ impl World {
         let link = self.drive(agent, |core, _| core.link_accepted(caller)).unwrap();
         self.agents[agent].wires.insert(link, wire);
         self.wires[wire].ends.push(End::new(agent, link));
+        let introduction = (self.speaks_version_2(wire))
+            .then(|| self.drive(agent, |core, _| core.introduce(link)));
         self.over_wire(wire, SINK, move |world, sink, link| {
+            if let Some(source) = introduction {
+                world.drive(sink, |core, _| core.introduced(link, source));
+            }
             let unsent = world.wires[wire].unsent.take().unwrap();
             unsent.into_iter().for_each(|message| world.tell_source(wire, message));
             world.drive(sink, |core, now| core.link_up(now, link));
@@ -200,6 +208,7 @@ impl World {
                 let error = ErrorKind::PeerUnavailable.because("the link was cut");
                 world.agents[agent].wires.remove(&link);
                 world.drive(agent, |core, now| core.link_down(now, link, &error, refused));
+                world.await_quiet(agent, link, wire);
             });
         }
     }

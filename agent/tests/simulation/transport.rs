@@ -12,10 +12,11 @@ use kvferry::wire::SegmentId;
 use kvferry::wire::local::{self, Run, Slot};
 use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::peer::{Remote, ToSink, ToSource};
-use kvferry_agent::protocol::{LinkId, Order, Purpose, Read, Segment, Write};
+use kvferry_agent::protocol::{Cause, DeviceRings, LinkId, Order, Purpose, Read, Segment, Write};
 
 use crate::cache::CELL_BYTES;
 use crate::faults::Fault;
+use crate::gpu::{is_for_device, key_of};
 use crate::time::{Micros, SECOND, Who};
 use crate::world::World;
 
@@ -59,7 +60,9 @@ impl Memory {
 
     pub fn tell_source(&mut self, wire: usize, message: &ToSource) {
         let (segment, granted) = match message {
-            ToSource::Lend { segment, free, .. } => (segment.id, *free),
+            ToSource::Lend { segment, free, .. } | ToSource::LendAs { segment, free, .. } => {
+                (segment.id, *free)
+            }
             ToSource::Credit { slot } => (slot.segment, 1 << slot.index),
             _ => return,
         };
@@ -72,7 +75,7 @@ impl Memory {
     pub fn hear_source(&mut self, message: &ToSink) {
         match message {
             ToSink::Filled { slot, .. } => drop(self.pass(*slot, Holder::Agent)),
-            ToSink::Return { segment } => {
+            ToSink::Return { segment } | ToSink::Unsuitable { segment, .. } => {
                 let holders = self.holders.get_mut(segment).into_iter().flatten();
                 holders
                     .filter(|holder| **holder != Holder::Worker)
@@ -104,12 +107,31 @@ impl World {
     pub fn allocate(&mut self, agent: usize, order: Order) {
         let node = self.agents[agent].node;
         let worker = self.sockets[self.agents[agent].sockets[&order.place.worker]].worker;
-        let delay = self.latency(node);
+        let on_host = |purpose: &Purpose| matches!(purpose, Purpose::Send | Purpose::Receive);
+        let (_, first) = &order.segments[0];
+        let forbidden = match self.agents[agent].site.choice() {
+            DeviceRings::Always => on_host(first) && order.place.gpu.is_some(),
+            DeviceRings::Never => is_for_device(first),
+            DeviceRings::WherePossible => false,
+        };
+        assert!(!forbidden, "a ring is ordered where it may not be: {order:?}");
+        let (for_device, delay) = (is_for_device(first), self.latency(node));
+        self.agents[agent].gpu.order(&order);
         self.pending(delay, Who::Agent(agent), move |world| {
-            let made = if world.suffers(node, Fault::NoMemory, 2) {
+            let failed = world.suffers(node, Fault::NoMemory, 2);
+            if failed && for_device {
+                world.agents[agent].gpu.refuse(&order);
+            }
+            if failed && for_device && world.rng.bool() {
+                let why = Cause::NoMemory.because("the GPU is full");
+                return world.drive(agent, |core, now| core.no_device_ring(now, order.id, why));
+            }
+            let made = if failed {
                 Err(ErrorKind::Memory.because("out of memory"))
             } else {
-                let items = order.segments.iter();
+                // Some device rings come short, so that a few faults leave them with no segment.
+                let most = if for_device { world.pick([2, 3, usize::MAX]) } else { usize::MAX };
+                let items = order.segments.iter().take(most);
                 Ok(items.map(|(id, purpose)| world.make(agent, worker, *id, purpose)).collect())
             };
             world.trace(Who::Agent(agent), format_args!("{order:?}, made: {}", made.is_ok()));
@@ -133,16 +155,24 @@ impl World {
             memory.holders.insert(id, [Holder::Agent; SEGMENT_SLOTS]);
         }
         let remote = Remote { id, len: (slots * slot_len) as u64, nixl: None };
-        let (slots, memory) = (slots as u32, local::Memory::Host);
-        Segment { remote, slots, slot_len, memory, backing: String::new() }
+        let (remote, memory) = match is_for_device(purpose) {
+            true => (self.agents[agent].gpu.make(remote), local::Memory::Device([0; 64])),
+            false => (remote, local::Memory::Host),
+        };
+        Segment { remote, slots: slots as u32, slot_len, memory, backing: String::new() }
     }
 
     /// When each of two pieces lands, from now.
     fn landings(&mut self, node: usize) -> [Micros; 2] {
-        [(); 2].map(|()| match self.suffers(node, Fault::SlowTransfer, 6) {
+        [(); 2].map(|()| self.transfer_time(node))
+    }
+
+    /// How long the card or the GPU takes over one thing.
+    pub fn transfer_time(&mut self, node: usize) -> Micros {
+        match self.suffers(node, Fault::SlowTransfer, 6) {
             true => self.spread(6 * SECOND),
             false => self.latency(node),
-        })
+        }
     }
 
     pub fn write(&mut self, agent: usize, write: Write) {
@@ -151,20 +181,35 @@ impl World {
         let wire = (link != LinkId::LOCAL).then(|| self.agents[agent].wires[&link]);
         let sink = wire.map_or(agent, |wire| self.wires[wire].sink());
         let node = self.agents[if self.rng.bool() { agent } else { sink }].node;
-        let (to, source) =
-            (Slot { segment: to.id, index }, self.agents[agent].memory.slots(from.segment));
+        self.check_slots(agent, sink, wire, &write);
+        let (target, to) = (to.clone(), Slot { segment: to.id, index });
+        let source = self.agents[agent].memory.slots(from.segment);
 
-        if let Some(wire) = wire.filter(|_| self.rng.u32(..4) == 0) {
+        let on_host = key_of(&target).is_none() && !self.agents[agent].gpu.holds(from.segment);
+        if let Some(wire) = wire.filter(|_| on_host && self.rng.u32(..4) == 0) {
             self.note("write carried by its link");
             let bytes = source.borrow()[from.index as usize][..len].to_vec();
             self.tell_sink(wire, ToSink::Carry { slot: to, bytes });
             return self.drive(agent, |core, now| core.written(now, link, from, Ok(())));
         }
 
-        let (landings, middle) = (self.landings(node), self.rng.usize(..=len));
+        let (mut landings, middle) = (self.landings(node), self.rng.usize(..=len));
+        if let Some(wire) = wire.filter(|_| key_of(&target).is_some())
+            && self.suffers(node, Fault::CutDuringWrite, 4)
+        {
+            landings[1] = self.rng.u64(..6 * SECOND);
+            self.cut(wire, None);
+        }
         for (delay, piece) in landings.into_iter().zip([0..middle, middle..len]) {
             let (source, corrupt) = (source.clone(), self.suffers(node, Fault::Corruption, 20));
+            if let Some(wire) = wire.map(|wire| &mut self.wires[wire]) {
+                wire.last_landing = wire.last_landing.max(self.now + delay);
+            }
+            let target = target.clone();
             self.pending(delay, Who::Nature, move |world| {
+                if wire.is_some_and(|wire| world.stops(wire, &target)) {
+                    return;
+                }
                 let mut bytes = source.borrow()[from.index as usize];
                 bytes[piece.start.min(len - 1)] ^= u8::from(corrupt);
                 world.land(sink, wire, to, &bytes, piece);
@@ -204,14 +249,24 @@ impl World {
         }
         let holder = agent.memory.holders.get(&to.segment).map(|all| all[to.index as usize]);
         // The local link's grants never leave the agent, so there its own word must do.
-        let granted = holder == Some(wire.map_or(Holder::Agent, Holder::Wire))
-            && (wire.is_some() || agent.core.check_write(LinkId::LOCAL, to, piece.end).is_ok());
+        let lent_locally = agent.core.check_write(LinkId::LOCAL, to, piece.end).is_ok();
+        let granted = match (wire, holder) {
+            (Some(wire), _) => holder == Some(Holder::Wire(wire)) && !lent_locally,
+            (None, Some(Holder::Wire(last))) => lent_locally && self.wires[last].cut,
+            (None, _) => lent_locally && holder == Some(Holder::Agent),
+        };
         assert!(
             granted,
             "a write of wire {wire:?} landed in {to:?}, which is not granted to it: {holder:?}"
         );
         let slots = agent.memory.slots(to.segment);
         slots.borrow_mut()[to.index as usize][piece.clone()].copy_from_slice(&bytes[piece]);
+        let is_lost = |wire| !agent.wires.values().any(|open| *open == wire);
+        if wire.is_some_and(is_lost) && agent.gpu.holds(to.segment) {
+            self.note("late write landed on a GPU");
+        } else if wire.is_none() {
+            self.agents[sink].memory.pass(to, Holder::Agent);
+        }
     }
 
     pub fn read(&mut self, agent: usize, read: Read) {

@@ -42,8 +42,10 @@ pub struct Worker {
     pub cache: Cache,
     pub pool: PoolId,
     pub ledger: Ledger,
-    /// Whether its rings have as few segments as a GPU's.
+    /// Whether it registers its pool as a GPU's.
     gpu: bool,
+    /// Whether it says that it cannot map a device ring.
+    pub lacks_ipc: bool,
     direct: bool,
     threads: u32,
     copying: u32,
@@ -108,7 +110,8 @@ impl World {
             cache: Cache::new(&mut self.rng, seat.rank, ranks),
             pool: seat.new_pool(&mut self.rng),
             ledger: Ledger::default(),
-            gpu: self.rng.bool(),
+            gpu: !self.one_in(4),
+            lacks_ipc: !self.sites[seat.node].insists() && self.one_in(16),
             direct: !self.one_in(4),
             threads: self.rng.u32(1..=3),
             copying: 0,
@@ -183,7 +186,8 @@ impl World {
         connection.registered = false;
         let share = ToAgent::Share { memory: Memory::Host, len: worker.cache.bytes() };
         let gpu = worker.gpu.then(|| Gpu { uuid: [0; 16], pci_bus_id: String::new() });
-        let register = ToAgent::Register { pool: worker.pool, gpu, host_ring: None };
+        let host_ring = (worker.gpu && worker.lacks_ipc).then(|| "it has no CUDA IPC".into());
+        let register = ToAgent::Register { pool: worker.pool, gpu, host_ring };
         let socket = connection.socket;
         for message in worker.direct.then_some(share).into_iter().chain([register]) {
             self.tell_agent(socket, Some(message));

@@ -10,6 +10,7 @@ use crate::agent::Agent;
 use crate::faults::{Fault, Weather};
 use crate::network::{Socket, Wire};
 use crate::requests::Request;
+use crate::site::Site;
 use crate::time::{Agenda, Life, MS, Micros, Process, SECOND, Who};
 use crate::worker::{Seat, Worker};
 
@@ -29,6 +30,9 @@ pub struct World {
     pub pace: Micros,
     /// Whether the transport is RDMA, which allows the direct path.
     pub rdma: bool,
+    /// Whether the faults are over, and the cluster has been calm since.
+    pub healed: bool,
+    pub sites: Vec<Site>,
     /// The present agent of each node.
     pub nodes: Vec<usize>,
     /// The present workers of each copy of the model, by rank.
@@ -48,11 +52,14 @@ impl World {
         let mut world = Self::new(seed, tracing);
         world.await_calm();
         world.work_under_faults();
+        world.upgrade();
         world.await_calm();
+        world.healed = true;
         for source in 0..world.models.len() {
             world.request(source, (source + 1) % world.models.len(), false);
         }
         world.await_calm();
+        world.assert_host_rings_have_reasons();
 
         world.models.concat().into_iter().for_each(|worker| world.kill_worker(worker));
         world.wait_for(Self::leftover);
@@ -63,9 +70,12 @@ impl World {
     fn new(seed: u64, tracing: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let nodes = rng.usize(2..=4);
+        let weather = Weather::draw(&mut rng, nodes);
         let mut world = Self {
             now: 0,
-            weather: Weather::draw(&mut rng, nodes),
+            healed: false,
+            sites: Site::draw(&mut rng, nodes, &weather),
+            weather,
             pace: rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap(),
             rdma: rng.bool(),
             nodes: vec![0; nodes],
@@ -143,7 +153,9 @@ impl World {
 
     fn leftover(&self) -> Option<&'static str> {
         let mut agents = self.nodes.iter().map(|&agent| &self.agents[agent]);
-        agents.any(|agent| !agent.memory.is_empty()).then_some("memory outlives its worker")
+        agents
+            .any(|agent| !agent.memory.is_empty() || !agent.gpu.is_empty())
+            .then_some("memory outlives its worker")
     }
 
     fn advance(&mut self, by: Micros) {
