@@ -4,8 +4,8 @@ use kvferry::ErrorKind;
 use kvferry::limits::PAYLOAD_BYTES;
 use kvferry::wire::local::{Chunk, Open, Run, Slot, ToAgent, ToWorker};
 use kvferry::wire::{LegId, PoolId, SegmentId};
-use kvferry_agent::protocol::peer::{Lane, ToSink, ToSource};
-use kvferry_agent::protocol::{Action, RingId, limits};
+use kvferry_agent::protocol::peer::{Lane, Lent, ToSink, ToSource};
+use kvferry_agent::protocol::{Action, Cause, LinkId, RingId, limits};
 
 use crate::rig::*;
 
@@ -148,6 +148,53 @@ fn a_sink_that_floods_a_worker_is_cut_off() {
     assert_sink_is_cut_off("too large", |pool| {
         vec![ToSource::Notify { id: 0, pool, notice: payload(limits::NOTICE_BYTES + 1) }]
     });
+}
+
+#[test]
+fn a_source_that_turns_down_a_segment_it_cannot_is_cut_off() {
+    let unsuitable = |slot: Slot| {
+        vec![ToSink::Unsuitable { segment: slot.segment, why: Cause::NoIpc.because("") }]
+    };
+    assert_source_is_cut_off("was not lent", |_, _, other| unsuitable(other.granted));
+    assert_source_is_cut_off("in host memory was turned down", |_, slot, _| unsuitable(slot));
+}
+
+#[test]
+fn a_sink_that_asks_to_settle_a_link_it_cannot_have_lost_is_cut_off() {
+    // The agent's link to itself, the one that it has dialled, and the asker's own.
+    for link in [LinkId::LOCAL, LinkId(2), LinkId(3)] {
+        assert_sink_is_cut_off("cannot have lost", |_| vec![ToSource::Settle { link }]);
+    }
+}
+
+#[test]
+fn a_sink_cannot_close_the_link_of_another_by_settling_it() {
+    let mut rig = Rig::new();
+    let bystander = Bystander::new(&mut rig);
+    let stranger = rig.core.link_accepted(address(7)).unwrap();
+    rig.core.introduce(stranger);
+    rig.sink_says(stranger, ToSource::Settle { link: bystander.sink });
+    assert_error(&rig.closes(), ErrorKind::Protocol, "cannot have lost");
+    bystander.assert_unharmed(&mut rig);
+}
+
+#[test]
+fn a_peer_of_the_first_release_that_speaks_version_2_is_cut_off() {
+    let mut rig = Rig::new();
+    rig.peers = None;
+    let (worker, link) = (rig.worker(), LinkId(99));
+    let lend = crate::gpu::loan_as(Lent::Device { handle: None, insist: false }, worker.pool, 1);
+    for message in [lend, ToSource::Settle { link }] {
+        let sink = rig.sink();
+        rig.sink_says(sink, message);
+        assert_error(&rig.closes(), ErrorKind::Protocol, "version 2");
+    }
+    let unsuitable = ToSink::Unsuitable { segment: SegmentId(2), why: Cause::NoIpc.because("") };
+    for message in [unsuitable, ToSink::Settled { link }] {
+        let source = rig.pull(worker, 3, open(PoolId(0))).link;
+        rig.source_says(source, message);
+        assert_error(&rig.closes(), ErrorKind::Protocol, "version 2");
+    }
 }
 
 #[test]

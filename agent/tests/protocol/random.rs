@@ -5,12 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use kvferry::limits::SEGMENT_SLOTS;
 use kvferry::wire::local::{Chunk, Holding, Memory, Open, Run, Slot, ToAgent, ToWorker};
 use kvferry::wire::{LegId, PoolId, SegmentId};
-use kvferry::{Error, ErrorKind, Result};
-use kvferry_agent::protocol::peer::{Lane, ToSink, ToSource};
-use kvferry_agent::protocol::{Action, Core, LinkId, RingId, WorkerId};
+use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_agent::protocol::peer::{Introduction, Lane, Lent, Process, ToSink, ToSource};
+use kvferry_agent::protocol::{
+    Action, Cause, Core, DeviceRings, Fallback, LinkId, RingId, WorkerId,
+};
 
+use crate::gpu::{MOST_DETAIL, loan_as};
 use crate::rig::*;
 
 const SEEDS: u64 = 300;
@@ -25,8 +29,10 @@ struct Monkey {
     links: BTreeMap<LinkId, bool>,
     segments: BTreeSet<SegmentId>,
     unanswered: Vec<Action>,
-    /// Writes and direct reads that the agent has started.
-    transfers: [usize; 2],
+    /// Whether every peer is a new incarnation by now, which ends any quarantine.
+    restarted: bool,
+    /// Writes, direct reads, new keys and ways to a GPU that the agent has asked for.
+    transfers: [usize; 4],
 }
 
 fn error() -> Error {
@@ -64,6 +70,20 @@ impl Monkey {
         Lane { source: PoolId(self.id()), ring: RingId(self.id()) }
     }
 
+    fn why(&mut self) -> Fallback {
+        let cause = self.rng.choice([Cause::NoPeerAccess, Cause::OldPeer, Cause::Failed]).unwrap();
+        Fallback { cause, detail: "€".repeat(self.rng.usize(..MOST_DETAIL)).into() }
+    }
+
+    fn lent(&mut self) -> Lent {
+        let (handle, insist) = (self.rng.bool().then_some([0; 64]), self.rng.bool());
+        if self.rng.u32(..3) == 0 {
+            Lent::Host(self.why())
+        } else {
+            Lent::Device { handle, insist }
+        }
+    }
+
     fn runs(&mut self) -> Vec<Run> {
         vec![Run { from: (0, self.id()), to: (0, self.id()), len: self.size() as u64 }]
     }
@@ -96,7 +116,9 @@ impl Monkey {
 
     fn sink_says(&mut self, link: LinkId) {
         let leg = LegId(self.id());
-        let message = match self.rng.u32(..12) {
+        let message = match self.rng.u32(..14) {
+            12 => ToSource::Settle { link: LinkId(self.rng.u64(..12)) },
+            13 => loan_as(self.lent(), PoolId(self.id()), self.id()),
             0 => ToSource::Ask { leg, question: payload(0) },
             1 => ToSource::Credit { slot: self.slot() },
             2 => ToSource::Recall { segment: SegmentId(self.id()) },
@@ -118,7 +140,9 @@ impl Monkey {
 
     fn source_says(&mut self, link: LinkId) {
         let leg = LegId(self.id());
-        let message = match self.rng.u32(..12) {
+        let message = match self.rng.u32(..14) {
+            12 => ToSink::Unsuitable { segment: SegmentId(self.rng.u64(..12)), why: self.why() },
+            13 => ToSink::Settled { link: their_name(LinkId(self.rng.u64(..12))) },
             0 => ToSink::Reply { leg, reply: payload(0) },
             1 => ToSink::Regions { leg, regions: vec![remote(1, self.id())] },
             2 => ToSink::Refuse { leg, error: error() },
@@ -164,12 +188,28 @@ impl Monkey {
                 self.core.handle_source(now, link, ToSink::Regions { leg, regions });
                 self.core.handle_source(now, link, ToSink::Reply { leg, reply: payload(0) });
             }
-            Action::ToSource(link, ToSource::Lend { segment, .. }) => {
+            Action::ToSource(link, ToSource::LendAs { lent: Lent::Device { .. }, segment, .. })
+                if leg.0 < 4 =>
+            {
+                let unsuitable = ToSink::Unsuitable { segment: segment.id, why: self.why() };
+                self.core.handle_source(now, link, unsuitable);
+            }
+            Action::ToSource(link, ToSource::Settle { link: lost }) => {
+                self.core.handle_source(now, link, ToSink::Settled { link: lost });
+            }
+            Action::ToSource(
+                link,
+                ToSource::Lend { segment, .. } | ToSource::LendAs { segment, .. },
+            ) => {
                 let (leg, slot) = (LegId(self.id()), Slot { segment: segment.id, index: 0 });
                 self.core.handle_source(now, link, ToSink::Filled { leg, slot, chunk: chunk(1) });
             }
             Action::ToSource(link, ToSource::Recall { segment }) => {
                 self.core.handle_source(now, link, ToSink::Return { segment });
+            }
+            Action::ToSink(link, ToSink::Need { lane }) if leg.0 < 10 => {
+                let loan = loan_as(self.lent(), lane.source, lane.ring.0);
+                self.core.handle_sink(now, link, loan);
             }
             Action::ToSink(link, ToSink::Need { lane }) => {
                 self.core.handle_sink(now, link, loan(lane.source, lane.ring.0, 2));
@@ -177,7 +217,25 @@ impl Monkey {
             Action::ToSink(link, ToSink::Filled { slot, .. }) => {
                 self.core.handle_sink(now, link, ToSource::Credit { slot });
             }
-            Action::Dial(link, _) => self.core.link_up(now, link),
+            Action::Dial(link, _) => {
+                let places = [HERE, OTHER_NAMESPACE, OTHER_MACHINE, Process::default()];
+                let incarnation = if self.restarted { u64::MAX } else { self.rng.u64(..2) };
+                let process = Process { incarnation, ..self.rng.choice(places).unwrap() };
+                if self.restarted || leg.0 > 2 {
+                    self.core.introduced(link, Introduction { process, link: their_name(link) });
+                }
+                self.core.link_up(now, link);
+            }
+            Action::Close(link, _) => self.core.link_quiet(link),
+            Action::Watch { incarnation, .. } => self.core.peer_exited(now, incarnation),
+            Action::Reach(reach) => {
+                let outcome = self.outcome(());
+                self.core.reached(reach.link, reach.to.id, outcome);
+            }
+            Action::Rekey(id) => {
+                let outcome = self.outcome(remote(id.0, (SEGMENT_SLOTS * SLOT) as u64));
+                self.core.rekeyed(now, id, outcome);
+            }
             Action::Allocate(order) => {
                 let made = self.outcome(make(&order));
                 self.segments.extend(made.iter().flatten().map(|segment| segment.remote.id));
@@ -214,7 +272,11 @@ impl Monkey {
                 self.workers.push(self.core.worker_connected(self.now, None).unwrap());
             }
             (12..15, ..) if self.links.len() < 4 => {
-                self.links.insert(self.core.link_accepted(address(2)).unwrap(), false);
+                let link = self.core.link_accepted(address(2)).unwrap();
+                self.links.insert(link, false);
+                if self.rng.u32(..8) > 0 {
+                    self.core.introduce(link);
+                }
             }
             (15..45, Some(worker), _) => self.worker_says(worker),
             (45..65, _, Some((link, false))) => self.sink_says(link),
@@ -241,6 +303,19 @@ impl Monkey {
                     self.transfers[0] += 1;
                 }
                 Action::Store(_, slot, _) => exists(&slot.segment),
+                Action::Rekey(id) => {
+                    exists(id);
+                    self.transfers[2] += 1;
+                }
+                Action::Reach(reach) => {
+                    exists(&reach.from);
+                    (reach.link == LinkId::LOCAL).then(|| exists(&reach.to.id));
+                    self.transfers[3] += 1;
+                }
+                Action::ToSource(_, ToSource::LendAs { lent: Lent::Host(why), .. })
+                | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
+                    assert!(why.detail.len() <= MOST_DETAIL);
+                }
                 Action::Read(read) => {
                     read.to.iter().for_each(exists);
                     self.transfers[1] += 1;
@@ -255,11 +330,21 @@ impl Monkey {
         }
     }
 
-    fn run(seed: u64) -> [usize; 2] {
-        let (now, (workers, links, segments, unanswered, transfers)) =
-            (Instant::now(), Default::default());
-        let (rng, core) = (Rng::with_seed(seed), core(now));
-        let mut monkey = Self { rng, core, now, workers, links, segments, unanswered, transfers };
+    fn lose_links(&mut self) {
+        for link in std::mem::take(&mut self.links).into_keys() {
+            self.core.link_down(self.now, link, &error(), false);
+        }
+        self.collect();
+    }
+
+    fn run(seed: u64) -> [usize; 4] {
+        let (now, mut rng) = (Instant::now(), Rng::with_seed(seed));
+        let transport = if rng.u32(..3) == 0 { Transport::Tcp } else { Transport::Rdma };
+        let choice = if rng.u32(..4) == 0 { DeviceRings::Always } else { DeviceRings::default() };
+        let (workers, links, segments, unanswered, restarted, transfers) = Default::default();
+        let core = core(now, transport, choice);
+        let mut monkey =
+            Self { rng, core, now, workers, links, segments, unanswered, restarted, transfers };
         for _ in 0..STEPS {
             monkey.step();
             // The real shell also hands over several events before it acts.
@@ -270,14 +355,16 @@ impl Monkey {
 
         monkey.collect();
         monkey.workers.iter().for_each(|worker| monkey.core.worker_gone(monkey.now, *worker));
-        monkey
-            .links
-            .keys()
-            .for_each(|link| monkey.core.link_down(monkey.now, *link, &error(), false));
-        monkey.collect();
-        while let Some(action) = monkey.unanswered.pop() {
-            monkey.answer(action);
+        monkey.restarted = true;
+        for _ in 0..3 {
+            monkey.lose_links();
+            monkey.now += Duration::from_secs(100);
+            monkey.core.handle_timeout(monkey.now);
             monkey.collect();
+            while let Some(action) = monkey.unanswered.pop() {
+                monkey.answer(action);
+                monkey.collect();
+            }
         }
         let status = monkey.core.status();
         assert_eq!(status.legs + status.slots_in_use + status.lent_segments, 0, "{status:?}");
@@ -288,11 +375,11 @@ impl Monkey {
 
 #[test]
 fn random_messages_cause_no_panic_and_leave_nothing_behind() {
-    let mut transfers = [0; 2];
+    let mut transfers = [0; 4];
     for seed in 0..SEEDS {
         let run = std::panic::catch_unwind(|| Monkey::run(seed));
-        let [writes, reads] = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
-        transfers = [transfers[0] + writes, transfers[1] + reads];
+        let counts = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        transfers.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
     }
-    assert!(transfers.iter().all(|&count| count > 100), "too few writes or reads: {transfers:?}");
+    assert!(transfers.iter().all(|&count| count > 30), "too few of some kind: {transfers:?}");
 }

@@ -11,9 +11,9 @@ use kvferry::wire::local::{
 use kvferry::wire::{LegId, PoolId, RequestId, SegmentId};
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
-use kvferry_agent::protocol::peer::{Lane, Remote, ToSink, ToSource};
+use kvferry_agent::protocol::peer::{Introduction, Lane, Process, Remote, ToSink, ToSource};
 use kvferry_agent::protocol::{
-    Action, Core, LinkId, Order, Purpose, RingId, Segment, WorkerId, limits,
+    Action, Core, DeviceRings, LinkId, Order, Purpose, RingId, Segment, WorkerId, limits,
 };
 
 pub const SLOT: usize = SMALLEST_SLOT_BYTES;
@@ -40,6 +40,12 @@ pub struct Rig {
     pub now: Instant,
     pub actions: Vec<Action>,
     pub answers_dials: bool,
+    /// Where the next peers run, or `None` for the first release. Each adds its port to the incarnation.
+    pub peers: Option<Process>,
+    /// Orders that start with such an item are kept among the actions, for the test to answer.
+    pub holds_orders: fn(&Purpose) -> bool,
+    /// Every item that has been ordered.
+    pub ordered: Vec<Purpose>,
     workers: Vec<WorkerId>,
     last_id: u64,
 }
@@ -108,11 +114,20 @@ pub fn make(order: &Order) -> Vec<Segment> {
     order.segments.iter().map(make).collect()
 }
 
+/// The agent's own machine and PID namespace.
+pub const HERE: Process = Process { incarnation: 0, machine: Some(1), namespace: Some(1), pid: 1 };
+pub const OTHER_NAMESPACE: Process = Process { namespace: Some(2), ..HERE };
+pub const OTHER_MACHINE: Process = Process { machine: Some(2), ..HERE };
+
+/// A source's name for a link that the agent has dialled.
+pub fn their_name(link: LinkId) -> LinkId {
+    LinkId(1000 + link.0)
+}
+
 /// The agent at `address(1)`.
-pub fn core(now: Instant) -> Core {
-    let welcome =
-        Welcome { address: address(1), transport: Transport::Rdma, path: PathPolicy::Auto };
-    Core::new(now, welcome, DialPolicy::default())
+pub fn core(now: Instant, transport: Transport, device_rings: DeviceRings) -> Core {
+    let welcome = Welcome { address: address(1), transport, path: PathPolicy::Auto };
+    Core::new(now, welcome, DialPolicy::default()).with_gpus(device_rings, HERE)
 }
 
 #[track_caller]
@@ -126,17 +141,44 @@ pub fn assert_error(errors: &[Error], kind: ErrorKind, words: &str) {
 
 impl Rig {
     pub fn new() -> Self {
-        let (now, (actions, workers)) = (Instant::now(), Default::default());
-        Self { core: core(now), now, actions, answers_dials: true, workers, last_id: 0 }
+        Self::with(Transport::Rdma, DeviceRings::WherePossible, Some(OTHER_MACHINE))
+    }
+
+    pub fn with(transport: Transport, device_rings: DeviceRings, peers: Option<Process>) -> Self {
+        let now = Instant::now();
+        Self {
+            core: core(now, transport, device_rings),
+            now,
+            actions: Vec::new(),
+            answers_dials: true,
+            peers,
+            holds_orders: |_| false,
+            ordered: Vec::new(),
+            workers: Vec::new(),
+            last_id: 0,
+        }
+    }
+
+    pub fn answer_dial(&mut self, link: LinkId, peer: SocketAddr) {
+        if let Some(mut process) = self.peers.clone() {
+            process.incarnation += u64::from(peer.port());
+            process.pid = peer.port().into();
+            self.core.introduced(link, Introduction { process, link: their_name(link) });
+        }
+        self.core.link_up(self.now, link);
     }
 
     pub fn settle(&mut self) {
         while let Some(action) = self.core.poll_action() {
             match action {
                 Action::Allocate(order) => {
-                    self.core.allocated(self.now, order.id, Ok(make(&order)))
+                    self.ordered.extend(order.segments.iter().map(|(_, what)| what.clone()));
+                    match (self.holds_orders)(&order.segments[0].1) {
+                        true => self.actions.push(Action::Allocate(order)),
+                        false => self.core.allocated(self.now, order.id, Ok(make(&order))),
+                    }
                 }
-                Action::Dial(link, _) if self.answers_dials => self.core.link_up(self.now, link),
+                Action::Dial(link, peer) if self.answers_dials => self.answer_dial(link, peer),
                 Action::Measured(_) | Action::ToWorker(_, ToWorker::Heartbeat) => {}
                 action => self.actions.push(action),
             }
@@ -167,11 +209,16 @@ impl Rig {
 
     /// Its pool can take the direct path.
     pub fn worker_on(&mut self, gpu: Option<Gpu>) -> Worker {
+        let worker = self.unregistered_worker();
+        self.register(worker, worker.pool, gpu).unwrap();
+        worker
+    }
+
+    pub fn unregistered_worker(&mut self) -> Worker {
         let id = self.core.worker_connected(self.now, None).unwrap();
         let worker = Worker { id, pool: PoolId(self.fresh()) };
         self.workers.push(id);
         self.says(worker, ToAgent::Share { memory: Memory::Host, len: REGION });
-        self.register(worker, worker.pool, gpu).unwrap();
         worker
     }
 
@@ -188,7 +235,11 @@ impl Rig {
 
     /// A peer that has dialled.
     pub fn sink(&mut self) -> LinkId {
-        self.core.link_accepted(address(2)).unwrap()
+        let link = self.core.link_accepted(address(2)).unwrap();
+        if self.peers.is_some() {
+            self.core.introduce(link);
+        }
+        link
     }
 
     pub fn says(&mut self, worker: Worker, message: ToAgent) {
@@ -238,7 +289,8 @@ impl Rig {
 
     /// The first slot of each segment that was lent to the link since the last call.
     pub fn lent(&mut self, to: LinkId) -> Vec<Slot> {
-        take!(self, Action::ToSource(link, ToSource::Lend { segment, .. }) if *link == to
+        take!(self, Action::ToSource(link, ToSource::Lend { segment, .. } | ToSource::LendAs { segment, .. })
+            if *link == to
             => Slot { segment: segment.id, index: 0 })
     }
 
