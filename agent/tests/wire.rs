@@ -1,4 +1,4 @@
-//! What agents say to each other: version 1 byte for byte, and its fuzz target as an ordinary test.
+//! What agents say to each other: each version byte for byte, and its fuzz target as an ordinary test.
 
 #[path = "../../tests/golden/file.rs"]
 mod file;
@@ -9,16 +9,35 @@ mod peer;
 #[path = "../../fuzz/src/replay.rs"]
 mod replay;
 
-use kvferry_agent::protocol::peer::{Greeting, ToSink, ToSource};
+use kvferry_agent::protocol::Cause;
+use kvferry_agent::protocol::peer::{Greeting, Introduction, Lent, ToSink, ToSource};
 use kvferry_agent::{policy, protocol};
 
-/// Released agents speak what the file says, so a line's bytes never change.
+const V1: &str = include_str!("v1/peer.txt");
+const V2: &str = include_str!("v2/peer.txt");
+
+/// The lines of an enum that has gained variants, as one section.
+fn in_all_versions(name: &str) -> String {
+    let [first, second] = [V1, V2].map(|golden| file::section(golden, name).trim_end());
+    format!("# {name}\n{first}\n{second}")
+}
+
+/// Released agents speak what the files say, so a line's bytes never change.
 #[test]
 fn messages_between_two_agents_keep_their_form() {
-    let golden = include_str!("v1/peer.txt");
-    file::values::<Greeting>(golden, "Greeting");
-    file::variants::<ToSource>(golden, "ToSource");
-    file::variants::<ToSink>(golden, "ToSink");
+    file::values::<Greeting>(V1, "Greeting");
+    file::values::<Introduction>(V2, "Introduction");
+    file::variants::<ToSource>(&in_all_versions("ToSource"), "ToSource");
+    file::variants::<ToSink>(&in_all_versions("ToSink"), "ToSink");
+    file::variants::<Lent>(V2, "Lent");
+    file::variants::<Cause>(V2, "Cause");
+}
+
+#[test]
+fn a_cause_has_the_same_name_in_logs_as_in_json() {
+    for cause in file::values::<Cause>(V2, "Cause") {
+        assert_eq!(serde_json::to_value(cause).unwrap(), cause.name());
+    }
 }
 
 #[test]

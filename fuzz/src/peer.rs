@@ -2,7 +2,7 @@
 //! and rewrites.
 //!
 //! Whatever is said, neither agent may panic, write outside a segment, or hold anything once its worker
-//! and its peer have gone.
+//! and its peer have gone. The first bytes of the input decide how the two are set up.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
@@ -10,20 +10,24 @@ use std::time::{Duration, Instant};
 
 use kvferry::wire::leg::Payload;
 use kvferry::wire::local::{
-    Chunk, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
+    Chunk, Gpu, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
 };
 use kvferry::wire::{LegId, PoolId, RequestId, SegmentId, codec};
 use kvferry::{Error, ErrorKind, Transport};
 
 use crate::input::Input;
 use crate::policy::DialPolicy;
-use crate::protocol::peer::{Greeting, Remote, ToSink, ToSource};
-use crate::protocol::{Action, Core, LinkId, Order, ReadId, Segment, WorkerId};
+use crate::protocol::peer::{Greeting, Introduction, Lent, Process, Remote, ToSink, ToSource};
+use crate::protocol::{
+    Action, Core, DeviceRings, LinkId, Order, Purpose, ReadId, Segment, WorkerId,
+};
 
 const POOL: PoolId = PoolId(1);
 const WORKER: WorkerId = WorkerId(1);
 const SLOTS: u32 = 4;
 const SLOT_LEN: usize = kvferry::limits::SMALLEST_SLOT_BYTES;
+/// The most bytes of a reason for host memory that an agent passes on.
+const MOST_DETAIL: usize = 512;
 
 /// Something on its way to an agent.
 #[derive(Clone)]
@@ -35,11 +39,16 @@ enum Event {
     Allocated(Order),
     Written(LinkId, Slot),
     Drained(ReadId),
+    Reached(LinkId, SegmentId),
+    Rekeyed(SegmentId),
+    Quiet(LinkId),
 }
 
 struct World {
     now: Instant,
     cores: [Core; 2],
+    /// Whether the two speak version 2.
+    introduced: bool,
     queue: VecDeque<(usize, Event)>,
     /// The other agent's name for each link of each agent.
     links: BTreeMap<(usize, LinkId), LinkId>,
@@ -49,9 +58,10 @@ struct World {
 /// The protocol between two agents, and the agent's side of that with its workers.
 pub fn peer(input: &[u8]) {
     let _ = (codec::decode::<Greeting>(input), codec::decode::<ToSource>(input));
-    let _ = codec::decode::<ToSink>(input);
+    let _ = (codec::decode::<Introduction>(input), codec::decode::<ToSink>(input));
 
-    let (mut input, mut world) = (Input(input), World::new());
+    let mut input = Input(input);
+    let mut world = World::new(&mut input);
     while !input.0.is_empty() {
         world.step(&mut input);
     }
@@ -73,17 +83,32 @@ fn lost() -> Error {
     ErrorKind::PeerUnavailable.because("the link is down")
 }
 
+fn remote(id: SegmentId) -> Remote {
+    Remote { id, len: u64::from(SLOTS) * SLOT_LEN as u64, nixl: None }
+}
+
 impl World {
-    fn new() -> Self {
-        let (now, transport, path) = (Instant::now(), Transport::Rdma, PathPolicy::Auto);
+    fn new(input: &mut Input<'_>) -> Self {
+        let (now, path, setup) = (Instant::now(), PathPolicy::Auto, input.byte());
+        let transport = if setup & 1 == 0 { Transport::Rdma } else { Transport::Tcp };
+        let (apart, on_host) = (setup & 2 != 0, [setup & 4 != 0, setup & 8 != 0]);
+        let (device_rings, introduced) = match input.below(4) {
+            0 => (DeviceRings::Always, true),
+            version => (DeviceRings::WherePossible, version < 3),
+        };
         let welcome = |side| Welcome { address: address(side), transport, path };
-        let cores = [0, 1].map(|side| Core::new(now, welcome(side), DialPolicy::default()));
+        let cores = [0, 1].map(|side| {
+            let machine = Some(if apart { side as u128 } else { 0 });
+            let process = Process { incarnation: side as u64, machine, namespace: Some(0), pid: 1 };
+            Core::new(now, welcome(side), DialPolicy::default()).with_gpus(device_rings, process)
+        });
         let (queue, links, segments) = Default::default();
-        let mut world = Self { now, cores, queue, links, segments };
+        let mut world = Self { now, cores, introduced, queue, links, segments };
         for side in [0, 1] {
             assert_eq!(world.cores[side].worker_connected(now, None), Ok(WORKER));
             let share = ToAgent::Share { memory: Memory::Host, len: 4096 };
-            let register = ToAgent::Register { pool: POOL, gpu: None, host_ring: None };
+            let gpu = (!on_host[side]).then(|| Gpu { uuid: [0; 16], pci_bus_id: String::new() });
+            let register = ToAgent::Register { pool: POOL, gpu, host_ring: None };
             world.queue.extend([share, register].map(|message| (side, Event::Worker(message))));
         }
         while world.deliver() {}
@@ -134,6 +159,7 @@ impl World {
         let links = self.links.extract_if((side, LinkId(0))..(side + 1, LinkId(0)), |_, _| true);
         for ((_, link), _) in links.collect::<Vec<_>>() {
             self.cores[side].link_down(self.now, link, &lost(), false);
+            self.queue.push_back((side, Event::Quiet(link)));
         }
         self.act(side);
     }
@@ -141,7 +167,7 @@ impl World {
     fn leave(&mut self) {
         self.queue.retain(|(_, event)| !event.is_message());
         self.cores.iter_mut().for_each(|core| core.worker_gone(self.now, WORKER));
-        // Notices are dialled for again, until they are given up.
+        // Notices are dialled for again, until they are given up, and so are lost links, to settle them.
         for _ in 0..3 {
             self.wait(Duration::from_secs(600));
             while self.deliver() {}
@@ -163,11 +189,19 @@ impl World {
                 }
             }
             Event::Drained(read) => core.drained(now, read, Ok(8)),
+            Event::Reached(link, segment) => {
+                core.reached(link, segment, if segment.0 == 3 { Err(lost()) } else { Ok(()) });
+            }
+            Event::Rekeyed(segment) => core.rekeyed(now, segment, Ok(remote(segment))),
+            Event::Quiet(link) => core.link_quiet(link),
             Event::Allocated(order) => {
-                let segments = order.segments.iter().map(|&(id, _)| {
-                    self.segments.insert((side, id));
-                    let remote = Remote { id, len: u64::from(SLOTS) * SLOT_LEN as u64, nixl: None };
-                    let (memory, backing) = (Memory::Host, String::new());
+                let segments = order.segments.iter().map(|(id, purpose)| {
+                    self.segments.insert((side, *id));
+                    let memory = match purpose {
+                        Purpose::DeviceSend | Purpose::DeviceReceive => Memory::Device([0; 64]),
+                        _ => Memory::Host,
+                    };
+                    let (remote, backing) = (remote(*id), String::new());
                     Segment { remote, slots: SLOTS, slot_len: SLOT_LEN, memory, backing }
                 });
                 core.allocated(now, order.id, Ok(segments.collect()));
@@ -180,6 +214,7 @@ impl World {
     fn act(&mut self, side: usize) {
         let (now, other) = (self.now, 1 - side);
         while let Some(action) = self.cores[side].poll_action() {
+            check_version_2(&action, self.introduced);
             let mut later = |side, event| self.queue.push_back((side, event));
             match action {
                 Action::ToWorker(_, message) => {
@@ -188,6 +223,10 @@ impl World {
                 Action::Dial(link, to) if to == address(other) => {
                     let theirs = self.cores[other].link_accepted(address(side)).unwrap();
                     self.links.extend([((side, link), theirs), ((other, theirs), link)]);
+                    if self.introduced {
+                        let source = self.cores[other].introduce(theirs);
+                        self.cores[side].introduced(link, source);
+                    }
                     self.cores[side].link_up(now, link);
                 }
                 Action::Dial(link, _) => self.cores[side].link_down(now, link, &lost(), false),
@@ -197,7 +236,18 @@ impl World {
                 Action::ToSink(link, message) => {
                     later(other, Event::ToSink(self.links[&(side, link)], message));
                 }
-                Action::Close(link, _) => _ = self.links.remove(&(side, link)),
+                Action::Close(link, _) => {
+                    self.links.remove(&(side, link));
+                    later(side, Event::Quiet(link));
+                }
+                Action::Reach(reach) => {
+                    assert!(self.segments.contains(&(side, reach.from)));
+                    later(side, Event::Reached(reach.link, reach.to.id));
+                }
+                Action::Rekey(segment) => {
+                    assert!(self.segments.contains(&(side, segment)));
+                    later(side, Event::Rekeyed(segment));
+                }
                 Action::Allocate(order) => later(side, Event::Allocated(order)),
                 Action::Free { segment, .. } => assert!(self.segments.remove(&(side, segment))),
                 Action::Write(write) => {
@@ -213,6 +263,19 @@ impl World {
                 _ => {}
             }
         }
+    }
+}
+
+/// What version 2 adds goes only to a peer that speaks it, and any reason in it is short.
+fn check_version_2(action: &Action, introduced: bool) {
+    match action {
+        Action::ToSource(_, ToSource::LendAs { lent: Lent::Host(why), .. })
+        | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
+            assert!(introduced && why.detail.len() <= MOST_DETAIL);
+        }
+        Action::ToSource(_, ToSource::LendAs { .. } | ToSource::Settle { .. })
+        | Action::ToSink(_, ToSink::Settled { .. }) => assert!(introduced),
+        _ => {}
     }
 }
 
