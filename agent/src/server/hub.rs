@@ -183,13 +183,10 @@ impl State {
             return;
         }
         spawn_local(async move {
-            let exited = neighbour::exit_of(pid).await;
+            neighbour::exit_of(pid).await;
             hub.change(|state| {
                 state.watched.remove(&incarnation);
-                match exited {
-                    Ok(()) => state.core.peer_exited(Instant::now(), incarnation),
-                    Err(error) => tracing::warn!(pid, %error, "cannot watch a lost peer's process"),
-                }
+                state.core.peer_exited(Instant::now(), incarnation);
             });
         });
     }
@@ -270,7 +267,8 @@ impl State {
     }
 
     fn allocate(&self, order: Order) {
-        let imports = order.segments.iter().any(|(_, what)| matches!(what, Purpose::Import(..)));
+        let imports =
+            order.segments.iter().any(|(_, what)| matches!(what, Purpose::Import(Memory::Host, _)));
         let sharer = self.workers.get(&order.place.worker).filter(|_| imports);
         let files = sharer.map(|connection| connection.shared.take());
         self.mover.allocate(order, files.unwrap_or_default());

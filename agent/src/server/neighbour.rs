@@ -5,10 +5,14 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
+use nix::errno::Errno;
 use nix::libc;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use crate::protocol::limits;
 use crate::protocol::peer::Process;
 
 pub(super) fn this_process() -> Process {
@@ -22,12 +26,20 @@ pub(super) fn this_process() -> Process {
 }
 
 /// Returns once every thread of the process has exited, and its files are closed.
-pub(super) async fn exit_of(pid: u32) -> io::Result<()> {
+pub(super) async fn exit_of(pid: u32) {
+    if wait_on_pidfd(pid).await.is_err() {
+        // An old kernel or a seccomp filter has no pidfd. This waits until the process is reaped, too.
+        while kill(Pid::from_raw(pid as i32), None) != Err(Errno::ESRCH) {
+            tokio::time::sleep(limits::TICK).await;
+        }
+    }
+}
+
+async fn wait_on_pidfd(pid: u32) -> io::Result<()> {
     // SAFETY: the call takes no pointers.
     let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
     if fd < 0 {
-        let error = io::Error::last_os_error();
-        return if error.raw_os_error() == Some(libc::ESRCH) { Ok(()) } else { Err(error) };
+        return Err(io::Error::last_os_error());
     }
     // SAFETY: the descriptor is new, so nothing else owns it, and it stays open until `fd` is dropped.
     let fd = unsafe {
