@@ -30,28 +30,19 @@
 #![warn(missing_docs)]
 
 mod client;
-mod copy;
-#[doc(hidden)]
-pub mod cuda;
-#[doc(hidden)]
-pub mod engine;
-mod error;
-mod fork;
-mod geometry;
-#[doc(hidden)]
-pub mod limits;
 pub mod plan;
-pub mod storage;
-#[doc(hidden)]
-pub mod wire;
 
 pub use client::{
     Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions, default_socket_path,
 };
-pub use copy::{ChunkedPrefillPageMetadata, Event, Stream};
-pub use engine::{OfferEnd, Path, PullStats};
-pub use error::{Error, ErrorKind, Remedy, Result};
-pub use geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
+pub use kvferry_core::copy::{ChunkedPrefillPageMetadata, Event, Stream};
+pub use kvferry_core::engine::{OfferEnd, Path, PullStats};
+pub use kvferry_core::error::{Error, ErrorKind, Remedy, Result};
+pub use kvferry_core::geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
+#[doc(inline)]
+pub use kvferry_core::storage;
+pub use kvferry_core::wire::local::Transport;
+pub use kvferry_core::wire::ticket::{Key, PoolAddress, ticket};
 pub use plan::{KvAtCtx, MemoryRequirements};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,
@@ -59,8 +50,6 @@ pub use storage::{
 };
 #[cfg(feature = "nixl")]
 pub use storage::{NixlRegistered, nixl_sys, register_with_nixl};
-pub use wire::local::Transport;
-pub use wire::ticket::{Key, PoolAddress, ticket};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]

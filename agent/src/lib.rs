@@ -7,13 +7,10 @@ mod commands;
 mod config;
 mod control;
 mod doctor;
-#[doc(hidden)]
 pub mod identity;
 mod metrics;
-#[doc(hidden)]
 pub mod policy;
 mod probe;
-#[doc(hidden)]
 pub mod protocol;
 mod server;
 mod topology;

@@ -8,11 +8,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use kvferry::wire::leg::Payload;
 use kvferry::{
     Client, DType, ErrorKind, HostStorage, Memset, Offer, OfferOptions, Pool, PoolOptions,
     PullOptions, PullStats, Region,
 };
+use kvferry_core::wire::leg::Payload;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kvferry::limits::SILENCE;
-use kvferry::wire::Hello;
-use kvferry::wire::codec::{Frames, push_frame};
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{ToAgent, ToWorker};
+use kvferry_core::limits::SILENCE;
+use kvferry_core::wire::Hello;
+use kvferry_core::wire::codec::{Frames, push_frame};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{ToAgent, ToWorker};
 use nix::sys::socket::{getsockopt, sockopt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

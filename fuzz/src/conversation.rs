@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use kvferry::engine::{Layout, NewPull};
-use kvferry::wire::Hello;
-use kvferry::wire::codec::{self, Frames};
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{ToAgent, ToWorker};
 use kvferry::{Blocks, DType, ErrorKind, Group, OfferEnd, PoolOptions};
+use kvferry_core::engine::{Layout, NewPull};
+use kvferry_core::wire::Hello;
+use kvferry_core::wire::codec::{self, Frames};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{ToAgent, ToWorker};
 
 use super::input::Input;
 use super::pair::{Memory, Pair, SINK, SOURCE};

@@ -1,6 +1,6 @@
 //! Choices and changes, read from a fuzzer's bytes.
 
-use kvferry::wire::codec;
+use kvferry_core::wire::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

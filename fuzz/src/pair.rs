@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use kvferry::engine::{Engine, Event, Job, Layout, NewOffer, NewPull, OfferId, PullId};
-use kvferry::wire::local::{Holding, PathPolicy, Slot, ToAgent, ToWorker, Welcome};
-use kvferry::wire::ticket::Ticket;
-use kvferry::wire::{LegId, PoolId, SegmentId, codec};
-use kvferry::{Blocks, ErrorKind, Key, PullStats, Region, Result, Transport, limits};
+use kvferry::{Blocks, ErrorKind, Key, PullStats, Region, Result, Transport};
+use kvferry_core::engine::{Engine, Event, Job, Layout, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::limits;
+use kvferry_core::wire::local::{Holding, PathPolicy, Slot, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::{LegId, PoolId, SegmentId, codec};
 
 pub const SOURCE: usize = 0;
 pub const SINK: usize = 1;
@@ -171,7 +172,7 @@ impl Pair {
 
 /// Whether this accepts a leg for the direct path, which is not sent eagerly.
 fn is_direct((_, message): &(usize, ToWorker)) -> bool {
-    use kvferry::wire::leg::Reply::Accept;
+    use kvferry_core::wire::leg::Reply::Accept;
     let ToWorker::Reply { reply, .. } = message else { return false };
     matches!(reply.read(), Ok(Accept { direct: Some(_), .. }))
 }

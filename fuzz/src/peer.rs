@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{
+use kvferry::{Error, ErrorKind, Transport};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{
     Chunk, Gpu, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
 };
-use kvferry::wire::{LegId, PoolId, RequestId, SegmentId, codec};
-use kvferry::{Error, ErrorKind, Transport};
+use kvferry_core::wire::{LegId, PoolId, RequestId, SegmentId, codec};
 
 use crate::input::Input;
 use crate::policy::DialPolicy;
@@ -25,7 +25,7 @@ use crate::protocol::{
 const POOL: PoolId = PoolId(1);
 const WORKER: WorkerId = WorkerId(1);
 const SLOTS: u32 = 4;
-const SLOT_LEN: usize = kvferry::limits::SMALLEST_SLOT_BYTES;
+const SLOT_LEN: usize = kvferry_core::limits::SMALLEST_SLOT_BYTES;
 /// The most bytes of a reason for host memory that an agent passes on.
 const MOST_DETAIL: usize = 512;
 

@@ -1,7 +1,7 @@
 //! Pool descriptions. One that is accepted must carry a transfer to its twin.
 
-use kvferry::engine::{Layout, NewPull};
 use kvferry::{Blocks, DType, ErrorKind, Group, PoolOptions, Result};
+use kvferry_core::engine::{Layout, NewPull};
 
 use super::input::Input;
 use super::pair::{Memory, Pair};

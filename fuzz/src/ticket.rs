@@ -1,9 +1,9 @@
 //! Tickets and pool addresses: as text, and as any values behind a correct CRC.
 
-use kvferry::engine::NewPull;
-use kvferry::wire::codec;
-use kvferry::wire::ticket::Ticket;
 use kvferry::{Key, PoolAddress};
+use kvferry_core::engine::NewPull;
+use kvferry_core::wire::codec;
+use kvferry_core::wire::ticket::Ticket;
 
 use super::conversation::{blocks, layout, memory};
 use super::pair::Pair;

@@ -12,7 +12,7 @@ use parking_lot::MutexGuard;
 
 use super::segment::{Announced, Mapping};
 use super::shared::Shared;
-use crate::wire::PoolId;
+use kvferry_core::wire::PoolId;
 
 pub(super) enum Chore {
     /// Gets a pool's GPU ready, and then registers the pool with the agent.

@@ -8,9 +8,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::segment::Segment;
 use super::shared::{Shared, State};
-use crate::copy::{self, DeviceCopier, Direction};
-use crate::engine::Job;
-use crate::error::{ErrorKind, Result};
+use kvferry_core::copy::{DeviceCopier, Direction};
+use kvferry_core::engine::Job;
+use kvferry_core::error::{ErrorKind, Result};
 
 /// A kernel may queue behind the model's, so the reactor, which sends the heartbeats, never waits for
 /// one. Two threads overlap one slot's launch with another's run.
@@ -20,7 +20,7 @@ pub(super) const DEVICE_THREADS: usize = 2;
 /// reactor copies, which saves a wake-up for each slot.
 pub(super) fn host_threads() -> usize {
     let share = std::thread::available_parallelism().map_or(0, |cores| cores.get() / 8);
-    if share < 2 { 0 } else { share.min(crate::limits::SEGMENT_SLOTS) }
+    if share < 2 { 0 } else { share.min(kvferry_core::limits::SEGMENT_SLOTS) }
 }
 
 /// Starts copy threads until there are `count`.
@@ -66,9 +66,8 @@ pub(super) fn run_next(shared: &Shared, state: &mut MutexGuard<'_, State>) -> bo
 }
 
 fn copy(job: &Job, segment: &Segment, copiers: &Copiers) -> Result<u64> {
-    let sequence = &job.sequence;
-    let slot = segment.address(job.slot.index, job.len, sequence.layout.device)?;
-    let Some(device) = sequence.layout.device else {
+    let slot = segment.address(job.slot.index, job.len, job.device())?;
+    let Some(device) = job.device() else {
         // SAFETY: `address` has checked that `job.len` bytes at `slot` are mapped host memory.
         return Ok(unsafe { job.copy_on_host(slot) });
     };
@@ -76,11 +75,8 @@ fn copy(job: &Job, segment: &Segment, copiers: &Copiers) -> Result<u64> {
         if segment.is_on_device() && job.direction() == Direction::Scatter {
             copier.gpu().flush_remote_writes()?;
         }
-        let (tables, in_host) = (&sequence.blocks.0, !segment.is_on_device());
-        // SAFETY: as for `copy_on_host`, with the slot and the pool both reachable from `device`.
-        unsafe {
-            copier.copy(job.direction(), &job.tiles, tables, slot, in_host, job.checksum.seed)
-        }
+        // SAFETY: `address` has checked that the pool's GPU reaches `job.len` bytes at `slot`.
+        unsafe { job.copy_on_device(copier, slot, !segment.is_on_device()) }
     })
 }
 
@@ -115,26 +111,5 @@ impl Copiers {
         let outcome = work(&mut copier);
         self.idle.lock().push(copier);
         outcome
-    }
-}
-
-impl Job {
-    /// Runs the job, and returns the slot's checksum.
-    ///
-    /// # Safety
-    ///
-    /// The pool must be in host memory, and `len` bytes at `slot` must be readable and writable.
-    pub unsafe fn copy_on_host(&self, slot: usize) -> u64 {
-        // SAFETY: a job's tiles lie in checked blocks of planes that it keeps allocated, and in the
-        // slot's first `len` bytes, which the caller vouches for.
-        unsafe {
-            copy::copy_host(
-                self.direction(),
-                &self.tiles,
-                &self.sequence.blocks.0,
-                slot,
-                self.checksum,
-            )
-        }
     }
 }

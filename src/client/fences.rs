@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::shared::{Shared, State};
-use crate::copy::Fence;
-use crate::engine::{Mark, OfferEnd, OfferId, PullId};
-use crate::error::Result;
+use kvferry_core::copy::Fence;
+use kvferry_core::engine::{Mark, OfferEnd, OfferId, PullId};
+use kvferry_core::error::Result;
 
 /// CUDA has no descriptor to sleep on. Polls start quick, for work that is nearly done, and back off
 /// to a small share of a core for a long prefill.

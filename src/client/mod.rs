@@ -1,4 +1,4 @@
-//! The handles that a worker holds, and the threads that drive the [`Engine`](crate::engine) for them.
+//! The handles that a worker holds, and the threads that drive the [`Engine`](kvferry_core::engine) for them.
 
 mod chores;
 mod copier;
@@ -24,11 +24,11 @@ pub use pull::Pull;
 use registry::Registration;
 use shared::{Outcome, Shared};
 
-use crate::error::Result;
-use crate::geometry::{Layout, Plane, PoolOptions};
-use crate::wire::PoolId;
-use crate::wire::leg::News;
-use crate::wire::ticket::{Ticket, random};
+use kvferry_core::error::Result;
+use kvferry_core::geometry::{Layout, Plane, PoolOptions};
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::leg::News;
+use kvferry_core::wire::ticket::{Ticket, random};
 
 /// The socket that an agent serves unless told otherwise: `$KVFERRY_SOCKET`, else
 /// `$XDG_RUNTIME_DIR/kvferry.sock`, else `/tmp/kvferry-UID/agent.sock`.
@@ -105,9 +105,9 @@ impl Client {
         self.shared().check_process()?;
         let layers = layers.into_iter().map(|planes| planes.into_iter().collect()).collect();
         let layout = Arc::new(Layout::new(layers, options)?);
-        crate::cuda::check_memory(layout.device, layout.extents())?;
+        kvferry_core::cuda::check_memory(layout.device, layout.extents())?;
         let id = PoolId(u64::from_le_bytes(random()));
-        let registration = Registration::new(layout.clone(), options.direct)?;
+        let registration = Registration::new(layout.clone())?;
         let outcome = registration.outcome.clone();
         if layout.device.is_some() {
             self.0.0.start_gpu_threads()?;

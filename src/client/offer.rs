@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::fences::Gated;
 use super::watch::Watch;
 use super::{Advance, Pool};
-use crate::engine::{OfferEnd, OfferId};
-use crate::error::Result;
+use kvferry_core::engine::{OfferEnd, OfferId, refusal};
+use kvferry_core::error::Result;
 
 pub(super) type Ending = Watch<Option<OfferEnd>>;
 
@@ -52,7 +52,7 @@ impl Offer {
             .with(|state| state.engine.renew(Instant::now(), self.id, lease))??
         {
             true => Ok(()),
-            false => Err(self.wait_blocking(None)?.refusal()),
+            false => Err(refusal(self.wait_blocking(None)?)),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::copy::After;
 use crate::{Blocks, Event, Key, Stream};
+use kvferry_core::copy::After;
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 pub(super) const DEFAULT_MAX_LEASE: Duration = Duration::from_secs(900);

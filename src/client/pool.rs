@@ -7,13 +7,13 @@ use super::fences::Gated;
 use super::options::DEFAULT_MAX_LEASE;
 use super::shared::Shared;
 use super::{Client, Offer, OfferOptions, Pull, PullOptions};
-use crate::copy::{After, Fence};
-use crate::engine::{Mark, NewOffer, NewPull};
-use crate::error::Result;
-use crate::geometry::Shard;
-use crate::wire::PoolId;
-use crate::wire::ticket::Ticket;
 use crate::{Blocks, Key, PoolAddress};
+use kvferry_core::copy::{After, Fence};
+use kvferry_core::engine::{Mark, NewOffer, NewPull};
+use kvferry_core::error::Result;
+use kvferry_core::geometry::Shard;
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::ticket::{Ticket, pool_address};
 
 /// A worker's KV cache, registered with its agent. Clones share it.
 ///
@@ -35,7 +35,7 @@ impl Pool {
     pub fn address(&self) -> Result<PoolAddress> {
         let agent =
             self.shared().with(|state| state.engine.agent().map(|agent| agent.address))??;
-        Ok(PoolAddress { agent, pool: self.0.id, shard: self.0.shard.clone() })
+        Ok(pool_address(agent, self.0.id, self.0.shard.clone()))
     }
 
     /// Offers a sequence of `tokens` that lies in `blocks`, and returns at once.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::Pool;
 use super::watch::Watch;
-use crate::engine::{PullId, PullStats};
-use crate::error::{ErrorKind, Result, ensure};
+use kvferry_core::engine::{PullId, PullStats};
+use kvferry_core::error::{ErrorKind, Result, ensure};
 
 #[derive(Debug, Default)]
 pub(super) struct Progress {

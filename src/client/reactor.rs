@@ -14,12 +14,12 @@ use super::chores::Chore;
 use super::copier;
 use super::segment::{Announced, Mapping};
 use super::shared::{Link, Shared, State};
-use crate::error::{Error, ErrorKind, Result};
-use crate::fork::Socket;
-use crate::limits::{HEARTBEAT, SILENCE};
-use crate::wire::local::{Memory, ToAgent, ToWorker};
-use crate::wire::socket::{Incoming, Outgoing};
-use crate::wire::{Hello, SegmentId};
+use kvferry_core::error::{Error, ErrorKind, Result};
+use kvferry_core::fork::Socket;
+use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::wire::local::{Memory, ToAgent, ToWorker};
+use kvferry_core::wire::socket::{Incoming, Outgoing};
+use kvferry_core::wire::{Hello, SegmentId};
 
 /// A failed connect costs microseconds, so a restarted agent can be found this soon.
 const RECONNECT: Duration = Duration::from_millis(100);

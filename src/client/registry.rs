@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use super::chores::Chore;
 use super::shared::{Outcome, State};
-use crate::error::{ErrorKind, Result};
-use crate::geometry::{Layout, Region};
-use crate::wire::local::{Gpu, Memory, ToAgent};
-use crate::wire::{PoolId, SegmentId};
-use crate::{DeviceStorage, HostStorage, cuda};
+use crate::{DeviceStorage, HostStorage};
+use kvferry_core::cuda;
+use kvferry_core::error::{ErrorKind, Result};
+use kvferry_core::geometry::Layout;
+use kvferry_core::wire::local::{Gpu, Memory, ToAgent};
+use kvferry_core::wire::{PoolId, SegmentId};
 
 /// The pool's send slots, and whether it can take the direct path.
 pub(super) type Answer = Result<(SegmentId, bool)>;
@@ -29,7 +30,7 @@ pub(super) struct Registration {
 }
 
 impl Registration {
-    pub fn new(layout: Arc<Layout>, direct: bool) -> Result<Self> {
+    pub fn new(layout: Arc<Layout>) -> Result<Self> {
         let gpu = |device| {
             Result::<_>::Ok(Gpu {
                 uuid: cuda::uuid(device)?,
@@ -37,7 +38,7 @@ impl Registration {
             })
         };
         let gpu = layout.device.map(gpu).transpose()?;
-        let shares = layout.regions.iter().filter(|_| direct).map(share).collect::<Result<_>>()?;
+        let shares = shares(&layout)?;
         let prepared = gpu.is_none();
         Ok(Self { layout, shares, gpu, prepared, host_ring: None, outcome: Arc::default() })
     }
@@ -50,12 +51,12 @@ impl Registration {
     }
 
     fn messages(&self, pool: PoolId) -> Result<Vec<(ToAgent, Option<OwnedFd>)>> {
-        let shared = self.shares.iter().zip(&self.layout.regions).map(|(memory, region)| {
-            let fd = region.owner.downcast_ref().and_then(HostStorage::fd);
+        let shared = self.shares.iter().zip(self.layout.storages()).map(|(memory, (len, host))| {
+            let fd = host.and_then(HostStorage::fd);
             let fd = fd.map(|fd| fd.try_clone_to_owned()).transpose().map_err(|cause| {
                 ErrorKind::Limit.because(format!("cannot share the pool: {cause}"))
             })?;
-            Ok((ToAgent::Share { memory: memory.clone(), len: region.len as u64 }, fd))
+            Ok((ToAgent::Share { memory: memory.clone(), len: len as u64 }, fd))
         });
         let register =
             ToAgent::Register { pool, gpu: self.gpu.clone(), host_ring: self.host_ring.clone() };
@@ -63,21 +64,23 @@ impl Registration {
     }
 }
 
-fn share(region: &Region) -> Result<Memory> {
-    let whole = |addr: usize, len: usize| (addr, len) == (region.addr, region.len);
-    use crate::MemoryDescriptor as _;
-    if let Some(storage) =
-        region.owner.downcast_ref::<DeviceStorage>().filter(|s| whole(s.addr(), s.size()))
-    {
-        return Ok(Memory::Device(storage.ipc_handle()?));
-    }
-    let storage = region.owner.downcast_ref::<HostStorage>().filter(|s| whole(s.addr(), s.size()));
-    storage.and_then(HostStorage::fd).map(|_| Memory::Host).ok_or_else(|| {
-        ErrorKind::InvalidLayout.because(
-            "a direct pool must lie in shareable HostStorage or in DeviceStorage; \
-             allocate it there, or leave direct off",
-        )
-    })
+/// How the agent reaches each region of a direct pool.
+fn shares(layout: &Layout) -> Result<Vec<Memory>> {
+    let storages = layout.storages::<DeviceStorage>().zip(layout.storages::<HostStorage>());
+    let share = |((_, device), (_, host)): (
+        (_, Option<&DeviceStorage>),
+        (_, Option<&HostStorage>),
+    )| {
+        match (device, host.and_then(HostStorage::fd)) {
+            (Some(storage), _) => Ok(Memory::Device(storage.ipc_handle()?)),
+            (_, Some(_)) => Ok(Memory::Host),
+            _ => Err(ErrorKind::InvalidLayout.because(
+                "a direct pool must lie in shareable HostStorage or in DeviceStorage; \
+                 allocate it there, or leave direct off",
+            )),
+        }
+    };
+    storages.filter(|_| layout.direct).map(share).collect()
 }
 
 impl State {

@@ -3,9 +3,10 @@
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use crate::error::{ErrorKind, Result, ensure};
-use crate::wire::local::{Gpu, Memory};
-use crate::{DeviceStorage, HostStorage, MemoryDescriptor, PinnedStorage, cuda};
+use crate::{DeviceStorage, HostStorage, MemoryDescriptor, PinnedStorage};
+use kvferry_core::cuda;
+use kvferry_core::error::{ErrorKind, Result, ensure};
+use kvferry_core::wire::local::{Gpu, Memory};
 
 /// A segment as the agent describes it.
 pub(super) struct Announced {

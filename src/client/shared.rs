@@ -18,13 +18,13 @@ use super::registry::{Answer, Registration};
 use super::segment::Mapping;
 use super::watch::Watch;
 use super::{copier, reactor};
-use crate::copy::Fence;
-use crate::engine::{Engine, Event, OfferId, PullId};
-use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::fork::{self, Socket};
-use crate::wire::socket::Outgoing;
-use crate::wire::ticket::random;
-use crate::wire::{PoolId, SegmentId};
+use kvferry_core::copy::Fence;
+use kvferry_core::engine::{Engine, Event, OfferId, PullId};
+use kvferry_core::error::{Error, ErrorKind, Result, ensure};
+use kvferry_core::fork::{self, Socket};
+use kvferry_core::wire::socket::Outgoing;
+use kvferry_core::wire::ticket::random;
+use kvferry_core::wire::{PoolId, SegmentId};
 
 /// The answer to a call that waits for the agent.
 pub(super) type Outcome = Watch<Option<Result<()>>>;

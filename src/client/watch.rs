@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
-use crate::error::{Error, ErrorKind, Result};
+use kvferry_core::error::{Error, ErrorKind, Result};
 
 #[derive(Debug, Default)]
 pub(super) struct Watch<T> {

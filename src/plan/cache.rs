@@ -8,7 +8,7 @@ use super::config::Config;
 use super::families::{Heads, Layers};
 use super::invalid;
 use super::json::show;
-use crate::error::{Result, ensure};
+use kvferry_core::error::{Result, ensure};
 
 // Far above any model, and low enough that no sum of products in the planner overflows a `u128`.
 const LAYERS: RangeInclusive<u128> = 1..=4096;

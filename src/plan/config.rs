@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::families::{self, ALIASES, Family, SHAPE, UNLISTED, WRAPPERS};
 use super::invalid;
 use super::json::{self, Object, show};
-use crate::error::{Result, ensure};
+use kvferry_core::error::{Result, ensure};
 
 /// Fields that a multimodal config may state once for all of its parts.
 const INHERITED: [&str; 6] = [

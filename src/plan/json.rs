@@ -8,7 +8,7 @@ use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, Seq
 use serde_json::{Map, Value};
 
 use super::invalid;
-use crate::error::{Result, ensure};
+use kvferry_core::error::{Result, ensure};
 
 /// Configs that list how each tensor is quantized reach a few megabytes.
 const MAX_BYTES: usize = 16 << 20;

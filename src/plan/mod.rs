@@ -26,9 +26,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::error::{Result, ensure};
 use cache::Cache;
 use config::Config;
+use kvferry_core::error::{Result, ensure};
 pub use options::{KvDtype, Options, parse_tokens};
 use ranks::Ranks;
 use weights::Weights;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use super::invalid;
-use crate::error::{Error, Result, ensure};
+use kvferry_core::error::{Error, Result, ensure};
 
 /// A deployment. Start from the default and set fields.
 #[derive(Clone, Debug, PartialEq, Serialize)]

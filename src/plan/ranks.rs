@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::cache::{Cache, Layer};
 use super::{KvAtCtx, MemoryRequirements, Model, Options, invalid};
-use crate::error::{Result, ensure};
-use crate::geometry::Sharding;
-use crate::limits::{
+use kvferry_core::error::{Result, ensure};
+use kvferry_core::geometry::Sharding;
+use kvferry_core::limits::{
     CONTEXT_BYTES, HOST_SEGMENTS, HOST_SEND_SLOTS, HOST_SLOT_BYTES, SEGMENT_SLOTS,
     WORKER_DEVICE_BYTES,
 };

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::cache::{Cache, Layer};
 use super::config::Config;
 use super::families::{Layers, Mlp};
-use crate::error::Result;
+use kvferry_core::error::Result;
 
 /// Far above any model, and low enough that a product of four stays well inside a `u128`.
 const MAX_SIZE: u128 = 1 << 24;

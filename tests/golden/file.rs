@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use kvferry::wire::codec;
+use kvferry_core::wire::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

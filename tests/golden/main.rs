@@ -6,11 +6,11 @@
 mod file;
 mod slots;
 
-use kvferry::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
-use kvferry::wire::local::{Memory, PathPolicy, ToAgent, ToWorker};
-use kvferry::wire::ticket::Ticket;
-use kvferry::wire::{Hello, codec};
 use kvferry::{DType, ErrorKind, Key, OfferEnd, PoolAddress, Transport};
+use kvferry_core::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
+use kvferry_core::wire::local::{Memory, PathPolicy, ToAgent, ToWorker};
+use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::{Hello, codec};
 
 #[test]
 fn tickets_and_pool_addresses_keep_their_form() {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvferry::engine::{Engine, Layout, Mark, NewOffer};
-use kvferry::wire::leg::{Payload, Request};
-use kvferry::wire::local::{Open, PathPolicy, Slot, ToAgent, ToWorker, Welcome};
-use kvferry::wire::{LegId, PoolId, RequestId, SegmentId};
 use kvferry::{DType, HostStorage, PoolOptions, Region, Transport};
+use kvferry_core::engine::{Engine, Layout, Mark, NewOffer};
+use kvferry_core::wire::leg::{Payload, Request};
+use kvferry_core::wire::local::{Open, PathPolicy, Slot, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::{LegId, PoolId, RequestId, SegmentId};
 
 use crate::file::{self, hex};
 

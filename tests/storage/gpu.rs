@@ -4,8 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use cudarc::driver::result::ctx;
 use kvferry::{
     DeviceStorage, HostOptions, HostStorage, MemoryDescriptor, Memset, PinnedStorage, StorageError,
-    StorageKind, cuda,
+    StorageKind,
 };
+use kvferry_core::cuda;
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 

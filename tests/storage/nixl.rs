@@ -70,7 +70,7 @@ fn nixl_moves_bytes_between_registered_storages_until_one_is_deregistered() {
 #[ignore = "needs a GPU"]
 fn gpu_storage_registers_as_vram_and_nixl_writes_to_it() {
     alone(&[LOOPBACK, &[("UCX_MEMTYPE_CACHE", "n"), ("UCX_RCACHE_ENABLE", "n")]].concat(), || {
-        kvferry::cuda::context(0).unwrap();
+        kvferry_core::cuda::context(0).unwrap();
         let (a, b, sent) = (agent("a"), agent("b"), random_bytes(MIB));
         let source = register_with_nixl(DeviceStorage::new(MIB, 0).unwrap(), &a, None).unwrap();
         let target = register_with_nixl(DeviceStorage::new(MIB, 0).unwrap(), &b, None).unwrap();

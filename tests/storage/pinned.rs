@@ -1,6 +1,7 @@
 //! Pinned storage with no GPU. The tests hide any that the machine has.
 
-use kvferry::{DeviceStorage, MemoryDescriptor, PinnedStorage, StorageError, StorageKind, cuda};
+use kvferry::{DeviceStorage, MemoryDescriptor, PinnedStorage, StorageError, StorageKind};
+use kvferry_core::cuda;
 use nix::sys::resource::{Resource, setrlimit};
 
 use crate::{MIB, alone, assert_conforms, smaps_bytes};

@@ -159,7 +159,7 @@ fn check(args: &Args) -> Result<()> {
     let needs_gpu =
         args.memory == Memory::Device || args.scenario.contains(&Scenario::Interference);
     if needs_gpu && args.hosts.is_none() {
-        kvferry::cuda::require_gpu(0).context("this measurement needs a GPU")?;
+        kvferry_core::cuda::require_gpu(0).context("this measurement needs a GPU")?;
     }
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
-use kvferry::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 use kvferry::plan::{KvDtype, Model, Options, Plan, parse_tokens};
+use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 /// Size a deployment from a Hugging Face config.json
 #[derive(Debug, clap::Args)]

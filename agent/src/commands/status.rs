@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
-use kvferry::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
+use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 use crate::protocol::{Status, Traffic};
 use crate::visit::Visit;

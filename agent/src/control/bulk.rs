@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Slot;
 use kvferry::{ErrorKind, Result};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Slot;
 use quinn::{Connection, RecvStream, SendStream};
 
 use super::Link;

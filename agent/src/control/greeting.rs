@@ -1,8 +1,8 @@
 //! The control stream of a link, and the first frames on it.
 
-use kvferry::wire::Hello;
-use kvferry::wire::codec::{Frames, push_frame};
 use kvferry::{ErrorKind, Result};
+use kvferry_core::wire::Hello;
+use kvferry_core::wire::codec::{Frames, push_frame};
 use quinn::{RecvStream, SendStream};
 use serde::de::DeserializeOwned;
 

@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Instant;
 
-use kvferry::limits::SILENCE;
-use kvferry::wire::codec::push_frame;
 use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::limits::SILENCE;
+use kvferry_core::wire::codec::push_frame;
 use quinn::{Connection, Incoming, SendStream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

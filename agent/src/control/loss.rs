@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use kvferry::limits::SILENCE;
 use kvferry::{Error, ErrorKind};
+use kvferry_core::limits::SILENCE;
 use quinn::{Connection, ConnectionError, TransportErrorCode, VarInt};
 
 /// A reason must fit one packet.

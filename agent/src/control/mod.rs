@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use kvferry::limits::{HEARTBEAT, SILENCE};
 use kvferry::{Error, ErrorKind, Transport};
+use kvferry_core::limits::{HEARTBEAT, SILENCE};
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn::{
     ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,

@@ -1,8 +1,9 @@
 //! Checks of the GPUs: whether the agent can use them, what they cost, and whether cards reach them.
 
 use bytesize::ByteSize;
-use kvferry::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
-use kvferry::{StorageError, Transport, cuda};
+use kvferry::{StorageError, Transport};
+use kvferry_core::cuda;
+use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 use super::Finding;
 use super::Level::{Note, Warning};

@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
-use kvferry::limits::SILENCE;
+use kvferry_core::limits::SILENCE;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tiny_http::{Header, Method, Request, Response, Server};
 use tokio::sync::mpsc::{Receiver, Sender, channel};

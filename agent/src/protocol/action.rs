@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
 use kvferry::{Error, ErrorKind, OfferEnd};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
 
 use super::peer::{Remote, ToSink, ToSource};
 use super::placement::Location;

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use kvferry::wire::SegmentId;
 use kvferry::{Error, Result};
+use kvferry_core::wire::SegmentId;
 
 use super::peer::Remote;
 use super::placement::{Cause, Fallback};

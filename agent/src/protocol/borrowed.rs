@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Slot;
-use kvferry::{Result, limits::SMALLEST_SLOT_BYTES};
+use kvferry::Result;
+use kvferry_core::limits::SMALLEST_SLOT_BYTES;
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Slot;
 
 use super::context::{Context, require};
 use super::peer::{Lent, Remote, ToSink};

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::{ToWorker, Welcome};
-use kvferry::{Error, ErrorKind, Result, Transport, limits};
+use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::limits;
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::{ToWorker, Welcome};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
 use super::peer::{Introduction, Lane, Process, ToSink, ToSource};

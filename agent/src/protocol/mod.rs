@@ -26,9 +26,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::{Slot, ToWorker, Welcome};
 use kvferry::{Error, Result};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::{Slot, ToWorker, Welcome};
 
 pub use self::action::{
     Action, Measure, Order, Place, Purpose, Reach, Read, Segment, Stage, Write,
@@ -44,7 +44,7 @@ pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
 use self::workers::Worker;
 use crate::policy::DialPolicy;
 
-kvferry::ids! {
+kvferry_core::ids! {
     /// A connection on the Unix socket.
     WorkerId;
     /// A connection to another agent.

@@ -1,13 +1,13 @@
-//! Messages between two agents, after the [`Hello`](kvferry::wire::Hello)s and the [`Greeting`]s.
+//! Messages between two agents, after the [`Hello`](kvferry_core::wire::Hello)s and the [`Greeting`]s.
 //!
 //! The pulling agent dials, so a link has one source and one sink for life.
 
 use std::net::SocketAddr;
 
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{Chunk, Open, Slot};
-use kvferry::wire::{LegId, PoolId, SegmentId};
 use kvferry::{Error, Transport};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{Chunk, Open, Slot};
+use kvferry_core::wire::{LegId, PoolId, SegmentId};
 use serde::{Deserialize, Serialize};
 
 use super::placement::Fallback;

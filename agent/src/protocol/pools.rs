@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use kvferry::limits::DEVICE_SEGMENTS;
-use kvferry::wire::PoolId;
-use kvferry::wire::local::{Memory, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::limits::DEVICE_SEGMENTS;
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::local::{Memory, ToWorker};
 
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::ToWorker;
 use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::ToWorker;
 
 use super::context::{Context, relayable, violation};
 use super::peer::{ToSink, ToSource};

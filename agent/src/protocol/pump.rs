@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvferry::wire::local::{Chunk, Slot, ToWorker};
-use kvferry::wire::{LegId, SegmentId};
 use kvferry::{ErrorKind, Result};
+use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
+use kvferry_core::wire::{LegId, SegmentId};
 
 use super::action::{Stage, Write};
 use super::borrowed::Borrowed;

@@ -13,8 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::wire::SegmentId;
 use kvferry::{ErrorKind, Result, Transport};
+use kvferry_core::wire::SegmentId;
 
 use super::context::{Context, require};
 use super::peer::{Introduction, ToSink, ToSource};

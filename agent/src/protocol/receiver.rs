@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{Open, Run, ToWorker};
-use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{Open, Run, ToWorker};
+use kvferry_core::wire::{LegId, PoolId};
 
 use super::action::{Read, Stage};
 use super::context::{Context, relayable, require, within};

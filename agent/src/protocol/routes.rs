@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::wire::PoolId;
-use kvferry::wire::leg::Payload;
 use kvferry::{Error, ErrorKind, Remedy, Result};
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::leg::Payload;
 
 use super::context::{Context, Link};
 use super::peer::ToSource;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use kvferry::Transport;
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Slot;
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Slot;
 
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;

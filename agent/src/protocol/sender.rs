@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{Open, Slot, ToWorker};
-use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{Open, Slot, ToWorker};
+use kvferry_core::wire::{LegId, PoolId};
 
 use super::context::{Context, relayable, require, within};
 use super::peer::{Lane, Lent, ToSink, ToSource};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use kvferry::Transport;
-use kvferry::wire::local::Holding;
+use kvferry_core::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
 use super::placement::{Fallback, Location, Traffic};

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use kvferry::limits::{HEARTBEAT, SILENCE};
-use kvferry::wire::PoolId;
-use kvferry::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
 
 use super::context::{relayable, require};
 use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
-use kvferry::wire::local::{Memory, Slot, ToWorker};
 use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::wire::local::{Memory, Slot, ToWorker};
 use serde::Serialize;
 use tokio::task::spawn_local;
 

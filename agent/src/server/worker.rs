@@ -6,11 +6,11 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Instant;
 
-use kvferry::limits::SILENCE;
-use kvferry::wire::Hello;
-use kvferry::wire::local::{Memory, ToAgent, ToWorker};
-use kvferry::wire::socket::{Incoming, Outgoing};
 use kvferry::{ErrorKind, Result};
+use kvferry_core::limits::SILENCE;
+use kvferry_core::wire::Hello;
+use kvferry_core::wire::local::{Memory, ToAgent, ToWorker};
+use kvferry_core::wire::socket::{Incoming, Outgoing};
 use serde::Serialize;
 use tokio::io::Interest;
 use tokio::net::UnixStream;

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kvferry::cuda::Gpu;
 use kvferry::{DeviceStorage, HostStorage, MemoryDescriptor, StorageError, register_with_nixl};
+use kvferry_core::cuda::Gpu;
 use parking_lot::Mutex;
 
 /// Whoever holds this keeps the memory mapped and registered.

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use kvferry::cuda::{self, Gpu};
-use kvferry::wire::local;
+use kvferry_core::cuda::{self, Gpu};
+use kvferry_core::wire::local;
 use parking_lot::Mutex;
 
 use super::rings::obstacle;

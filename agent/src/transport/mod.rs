@@ -21,8 +21,8 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use kvferry::Transport;
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Slot;
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Slot;
 use tokio::sync::mpsc::UnboundedSender;
 
 pub use self::buffer::Buffer;

@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use kvferry::cuda::can_reach;
-use kvferry::wire::SegmentId;
 use kvferry::{DeviceStorage, ErrorKind, Result};
+use kvferry_core::cuda::can_reach;
+use kvferry_core::wire::SegmentId;
 
 use super::buffer::Buffer;
 use crate::protocol::{LinkId, Reach};

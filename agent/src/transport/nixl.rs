@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use anyhow::Context;
-use kvferry::cuda::Gpu;
-use kvferry::wire::SegmentId;
 use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::cuda::Gpu;
+use kvferry_core::wire::SegmentId;
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
 use super::buffer::Buffer;

@@ -7,10 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use kvferry::cuda::Gpu;
-use kvferry::limits::HOST_SLOT_BYTES;
-use kvferry::wire::SegmentId;
 use kvferry::{Error, Result};
+use kvferry_core::cuda::Gpu;
+use kvferry_core::limits::HOST_SLOT_BYTES;
+use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
 

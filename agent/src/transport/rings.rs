@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bytesize::ByteSize;
-use kvferry::cuda::Gpu;
-use kvferry::limits::{
-    CONTEXT_BYTES, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES,
-    SEGMENT_SLOTS, WORKER_DEVICE_BYTES,
-};
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Memory;
 use kvferry::{
     DeviceStorage, ErrorKind, HostOptions, HostStorage, PageSize, Result, StorageError, Transport,
 };
+use kvferry_core::cuda::Gpu;
+use kvferry_core::limits::{
+    CONTEXT_BYTES, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES,
+    SEGMENT_SLOTS, WORKER_DEVICE_BYTES,
+};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Memory;
 
 use super::buffer::{Buffer, Storage};
 use super::gpus;

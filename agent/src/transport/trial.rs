@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use kvferry::wire::SegmentId;
 use kvferry::{DeviceStorage, Transport};
+use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 
 use super::buffer::{Buffer, Storage};

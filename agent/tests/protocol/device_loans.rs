@@ -1,10 +1,10 @@
 //! A source that is lent a device segment: reaching it, turning it down, and settling a lost link.
 
-use kvferry::wire::SegmentId;
 use kvferry::{ErrorKind, Transport};
 use kvferry_agent::protocol::DeviceRings::{Always, WherePossible};
 use kvferry_agent::protocol::peer::{Lent, ToSink, ToSource};
 use kvferry_agent::protocol::{Action, Cause, LinkId, limits};
+use kvferry_core::wire::SegmentId;
 
 use crate::gpu::*;
 use crate::rig::*;

@@ -1,12 +1,12 @@
 //! When a GPU's pool is given host memory, and the reason that it is told.
 
-use kvferry::limits::DEVICE_SEGMENTS;
-use kvferry::wire::PoolId;
-use kvferry::wire::local::{ToAgent, ToWorker};
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::protocol::DeviceRings::{Always, Never, WherePossible};
 use kvferry_agent::protocol::peer::{Lent, Process, ToSink, ToSource};
 use kvferry_agent::protocol::{Action, Cause, Fallback, Purpose, limits};
+use kvferry_core::limits::DEVICE_SEGMENTS;
+use kvferry_core::wire::PoolId;
+use kvferry_core::wire::local::{ToAgent, ToWorker};
 
 use crate::gpu::*;
 use crate::rig::*;

@@ -1,10 +1,10 @@
 //! What the tests of GPUs' pools add to the [`Rig`].
 
-use kvferry::limits::SEGMENT_SLOTS;
-use kvferry::wire::{PoolId, SegmentId};
 use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::peer::{Lane, Lent, ToSource};
 use kvferry_agent::protocol::{Action, Fallback, LinkId, Purpose, RingId};
+use kvferry_core::limits::SEGMENT_SLOTS;
+use kvferry_core::wire::{PoolId, SegmentId};
 
 use crate::rig::*;
 

@@ -1,11 +1,11 @@
 //! Past each limit comes a refusal that names it, at once, and others go on.
 
-use kvferry::wire::local::{Memory, Run, ToAgent, ToWorker};
-use kvferry::wire::{LegId, PoolId};
 use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::limits::*;
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
 use kvferry_agent::protocol::{Action, RingId};
+use kvferry_core::wire::local::{Memory, Run, ToAgent, ToWorker};
+use kvferry_core::wire::{LegId, PoolId};
 
 use crate::rig::*;
 
@@ -101,7 +101,7 @@ fn the_source_pools_of_a_ring_are_limited_until_one_is_done() {
 fn the_lanes_of_a_peer_are_limited_until_one_is_done() {
     let mut rig = Rig::new();
     let (worker, link) = (rig.worker(), rig.sink());
-    let open = kvferry::wire::local::Open { eager: false, ..open(worker.pool) };
+    let open = kvferry_core::wire::local::Open { eager: false, ..open(worker.pool) };
     let open =
         |leg, ring| ToSource::Open { leg: LegId(leg), ring: RingId(ring), open: open.clone() };
     (0..=LANES_PER_PEER as u64).for_each(|id| rig.sink_says(link, open(id, id)));
@@ -128,7 +128,7 @@ fn the_running_reads_of_a_leg_are_limited() {
 fn the_peers_that_are_pulled_from_are_limited() {
     let mut rig = Rig::new();
     let (worker, other) = (rig.worker(), rig.worker());
-    let direct = kvferry::wire::local::Open { direct: true, ..open(PoolId(0)) };
+    let direct = kvferry_core::wire::local::Open { direct: true, ..open(PoolId(0)) };
     (0..PEERS).for_each(|peer| _ = rig.ask_for(worker, 10 + peer, direct.clone()));
     rig.ask_for(other, 9, direct.clone());
     assert_limit(&rig.failures(), PEERS);

@@ -1,11 +1,11 @@
 //! Peers that send well-formed nonsense, or go away.
 
 use kvferry::ErrorKind;
-use kvferry::limits::PAYLOAD_BYTES;
-use kvferry::wire::local::{Chunk, Open, Run, Slot, ToAgent, ToWorker};
-use kvferry::wire::{LegId, PoolId, SegmentId};
 use kvferry_agent::protocol::peer::{Lane, Lent, ToSink, ToSource};
 use kvferry_agent::protocol::{Action, Cause, LinkId, RingId, limits};
+use kvferry_core::limits::PAYLOAD_BYTES;
+use kvferry_core::wire::local::{Chunk, Open, Run, Slot, ToAgent, ToWorker};
+use kvferry_core::wire::{LegId, PoolId, SegmentId};
 
 use crate::rig::*;
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use kvferry::Transport::{self, Rdma, Tcp};
-use kvferry::limits::DEVICE_SEGMENTS;
-use kvferry::wire::{PoolId, SegmentId};
 use kvferry_agent::protocol::DeviceRings::{Always, WherePossible};
 use kvferry_agent::protocol::peer::{Lent, Process, ToSink, ToSource};
 use kvferry_agent::protocol::{Action, Cause, LinkId, limits};
+use kvferry_core::limits::DEVICE_SEGMENTS;
+use kvferry_core::wire::{PoolId, SegmentId};
 
 use crate::gpu::*;
 use crate::rig::*;

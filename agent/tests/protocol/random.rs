@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use kvferry::limits::SEGMENT_SLOTS;
-use kvferry::wire::local::{Chunk, Holding, Memory, Open, Run, Slot, ToAgent, ToWorker};
-use kvferry::wire::{LegId, PoolId, SegmentId};
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_agent::protocol::peer::{Introduction, Lane, Lent, Process, ToSink, ToSource};
 use kvferry_agent::protocol::{
     Action, Cause, Core, DeviceRings, Fallback, LinkId, RingId, WorkerId,
 };
+use kvferry_core::limits::SEGMENT_SLOTS;
+use kvferry_core::wire::local::{Chunk, Holding, Memory, Open, Run, Slot, ToAgent, ToWorker};
+use kvferry_core::wire::{LegId, PoolId, SegmentId};
 
 use crate::gpu::{MOST_DETAIL, loan_as};
 use crate::rig::*;

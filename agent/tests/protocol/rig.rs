@@ -3,18 +3,20 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::limits::{DEVICE_SEND_SLOTS, HOST_SEND_SLOTS, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
-use kvferry::wire::leg::Payload;
-use kvferry::wire::local::{
-    Chunk, Gpu, Memory, Open, PathPolicy, Slot, ToAgent, ToWorker, Welcome,
-};
-use kvferry::wire::{LegId, PoolId, RequestId, SegmentId};
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
 use kvferry_agent::protocol::peer::{Introduction, Lane, Process, Remote, ToSink, ToSource};
 use kvferry_agent::protocol::{
     Action, Core, DeviceRings, LinkId, Order, Purpose, RingId, Segment, WorkerId, limits,
 };
+use kvferry_core::limits::{
+    DEVICE_SEND_SLOTS, HOST_SEND_SLOTS, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES,
+};
+use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::local::{
+    Chunk, Gpu, Memory, Open, PathPolicy, Slot, ToAgent, ToWorker, Welcome,
+};
+use kvferry_core::wire::{LegId, PoolId, RequestId, SegmentId};
 
 pub const SLOT: usize = SMALLEST_SLOT_BYTES;
 pub const REGION: u64 = 1 << 20;

@@ -1,10 +1,10 @@
 //! Which leg gets the next slot, and which lane the next segment.
 
-use kvferry::limits::{DEVICE_SEGMENTS, HOST_SEND_SLOTS};
-use kvferry::wire::local::ToAgent;
-use kvferry::wire::{LegId, PoolId, SegmentId};
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
 use kvferry_agent::protocol::{Action, limits};
+use kvferry_core::limits::{DEVICE_SEGMENTS, HOST_SEND_SLOTS};
+use kvferry_core::wire::local::ToAgent;
+use kvferry_core::wire::{LegId, PoolId, SegmentId};
 
 use crate::rig::*;
 

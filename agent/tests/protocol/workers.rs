@@ -1,11 +1,11 @@
 //! Workers that send well-formed nonsense, or get stuck.
 
 use kvferry::ErrorKind;
-use kvferry::limits::PAYLOAD_BYTES;
-use kvferry::wire::local::{Chunk, Open, Run, Slot, ToAgent, ToWorker};
-use kvferry::wire::{LegId, PoolId};
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
 use kvferry_agent::protocol::{Action, limits};
+use kvferry_core::limits::PAYLOAD_BYTES;
+use kvferry_core::wire::local::{Chunk, Open, Run, Slot, ToAgent, ToWorker};
+use kvferry_core::wire::{LegId, PoolId};
 
 use crate::rig::*;
 
@@ -168,7 +168,7 @@ fn a_worker_is_not_hung_up_on_while_a_read_may_land_in_its_pool() {
 fn a_worker_that_sits_on_a_slot_is_cut_off_before_its_sink_closes_the_link() {
     let mut rig = Rig::new();
     let Bystander { sink, .. } = Bystander::new(&mut rig);
-    rig.sink_says(sink, ToSource::Recall { segment: kvferry::wire::SegmentId(1) });
+    rig.sink_says(sink, ToSource::Recall { segment: kvferry_core::wire::SegmentId(1) });
     rig.wait(limits::RECALL_STALL - limits::TICK);
     assert_error(&rig.goodbyes(), ErrorKind::AgentUnavailable, "did not fill a slot");
     assert_eq!(take!(rig, Action::ToSink(link, ToSink::Return { .. }) => *link), [sink]);

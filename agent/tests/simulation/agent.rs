@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use kvferry::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
 use kvferry_agent::protocol::peer::ToSource;
 use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
+use kvferry_core::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
 
 use crate::gpu::Gpu;
 use crate::network::address;

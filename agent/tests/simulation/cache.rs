@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fastrand::Rng;
-use kvferry::engine::Layout;
 use kvferry::{DType, PoolOptions, Region};
+use kvferry_core::engine::Layout;
 
 pub const LAYERS: usize = 2;
 const PLANES: usize = 2;

@@ -5,10 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kvferry::ErrorKind;
-use kvferry::limits::DEVICE_SEGMENTS;
-use kvferry::wire::SegmentId;
 use kvferry_agent::protocol::peer::{NixlAccess, Remote};
 use kvferry_agent::protocol::{LinkId, Order, Purpose, Reach, WorkerId, limits};
+use kvferry_core::limits::DEVICE_SEGMENTS;
+use kvferry_core::wire::SegmentId;
 
 use crate::faults::Fault;
 use crate::time::{Micros, Who};

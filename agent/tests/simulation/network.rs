@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 
-use kvferry::wire::local::{ToAgent, ToWorker};
-use kvferry::{ErrorKind, limits};
+use kvferry::ErrorKind;
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
 use kvferry_agent::protocol::{LinkId, WorkerId};
+use kvferry_core::limits;
+use kvferry_core::wire::local::{ToAgent, ToWorker};
 
 use crate::time::{Life, MS, Micros, Who};
 use crate::world::World;

@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use kvferry::limits::{SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::{self, Run, Slot};
 use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::peer::{Remote, ToSink, ToSource};
 use kvferry_agent::protocol::{Cause, DeviceRings, LinkId, Order, Purpose, Read, Segment, Write};
+use kvferry_core::limits::{SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::{self, Run, Slot};
 
 use crate::cache::CELL_BYTES;
 use crate::faults::Fault;

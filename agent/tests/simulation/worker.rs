@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use fastrand::Rng;
-use kvferry::engine::{Engine, Job};
-use kvferry::limits::{HEARTBEAT, SILENCE};
-use kvferry::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
-use kvferry::wire::{PoolId, SegmentId};
 use kvferry::{Error, ErrorKind};
+use kvferry_core::engine::{Engine, Job};
+use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
+use kvferry_core::wire::{PoolId, SegmentId};
 
 use crate::cache::Cache;
 use crate::network::Socket;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use kvferry::DType::{self, BF16, F16};
 use kvferry::ErrorKind::InvalidLayout;
-use kvferry::engine::Layout;
 use kvferry::{Group, HostStorage, Plane, PoolOptions, Region};
+use kvferry_core::engine::Layout;
 
 use crate::scene::assert_names;
 

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use kvferry::ErrorKind::*;
-use kvferry::engine::{Mark, NewOffer, NewPull};
-use kvferry::wire::leg::News;
-use kvferry::wire::ticket::Ticket;
-use kvferry::{Blocks, DType, Group, Key, OfferEnd, limits};
+use kvferry::{Blocks, DType, Group, Key, OfferEnd};
+use kvferry_core::engine::{Mark, NewOffer, NewPull};
+use kvferry_core::limits;
+use kvferry_core::wire::leg::News;
+use kvferry_core::wire::ticket::Ticket;
 
 use crate::relay::{WAIT, new_offer, new_pull};
 use crate::scene::{BLOCKS, Scene, Shape, TOKENS, assert_names};

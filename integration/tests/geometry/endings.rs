@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use kvferry::engine::{Event, NewPull};
-use kvferry::wire::leg::News;
 use kvferry::{ErrorKind, OfferEnd, Path};
+use kvferry_core::engine::{Event, NewPull};
+use kvferry_core::wire::leg::News;
 
 use crate::relay::{Relay, WAIT};
 use crate::scene::{Scene, Shape, TOKENS, assert_names};
@@ -88,7 +88,10 @@ fn renewals_stop_at_the_longest_lease() {
 }
 
 /// Runs a pull for ever more steps and then calls `interrupt`, until the pull ends by itself first.
-fn at_every_step(direct: bool, mut interrupt: impl FnMut(&mut Scene, kvferry::engine::PullId)) {
+fn at_every_step(
+    direct: bool,
+    mut interrupt: impl FnMut(&mut Scene, kvferry_core::engine::PullId),
+) {
     for steps in 0.. {
         let relay = Relay::new(steps, 512, direct);
         let mut scene = Scene::on(relay, [Shape::default(), Shape::default()]);

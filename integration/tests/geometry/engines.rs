@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use kvferry::engine::{Event, Mark, NewOffer, NewPull};
-use kvferry::wire::local::Holding;
-use kvferry::{Key, OfferEnd, Path, limits};
+use kvferry::{Key, OfferEnd, Path};
+use kvferry_core::engine::{Event, Mark, NewOffer, NewPull};
+use kvferry_core::limits;
+use kvferry_core::wire::local::Holding;
 
 use crate::case::{self, Call, Case};
 use crate::model::{Keeps, one_in, pick};

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use kvferry::engine::{Engine, Event, Job, Layout, Mark, NewOffer, NewPull, OfferId, PullId};
-use kvferry::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
-use kvferry::wire::ticket::Ticket;
-use kvferry::wire::{LegId, PoolId, SegmentId, codec};
 use kvferry::{Blocks, Key, Plane, PoolOptions, Result, Transport};
+use kvferry_core::engine::{Engine, Event, Job, Layout, Mark, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::{LegId, PoolId, SegmentId, codec};
 
 use crate::reference::Storage;
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvferry::engine::{Event, NewPull, OfferId};
 use kvferry::{DType, ErrorKind, Group, Key, OfferEnd, PoolOptions, PullStats, Result};
+use kvferry_core::engine::{Event, NewPull, OfferId};
 
 use crate::reference::{Memory, Storage};
 use crate::relay::{Relay, new_offer, new_pull};

@@ -129,7 +129,8 @@ fn an_offer_past_the_limit_is_refused_until_another_ends() {
     let pair = Pair::new("quic");
     let args = OfferArgs { lease: Some(FOREVER), ..OfferArgs::default() };
     let offer = || pair.source.offer_with(&Sequence::new(0, [0], 1), args.clone());
-    let open: Vec<_> = (0..kvferry::limits::OPEN_TRANSFERS).map(|_| offer().unwrap()).collect();
+    let open: Vec<_> =
+        (0..kvferry_core::limits::OPEN_TRANSFERS).map(|_| offer().unwrap()).collect();
     assert_fails(offer().map(drop), Limit, "16384");
     open[0].revoke();
     pair.assert_serves();

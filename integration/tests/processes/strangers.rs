@@ -7,11 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry::Error;
 use kvferry::ErrorKind::*;
-use kvferry::wire::codec::{Frames, push_frame};
-use kvferry::wire::local::{Slot, ToAgent, ToWorker};
-use kvferry::wire::{Hello, PoolId, SegmentId};
-use kvferry::{Error, limits};
+use kvferry_core::limits;
+use kvferry_core::wire::codec::{Frames, push_frame};
+use kvferry_core::wire::local::{Slot, ToAgent, ToWorker};
+use kvferry_core::wire::{Hello, PoolId, SegmentId};
 use kvferry_integration::{Agent, Geometry, PATIENCE};
 
 use crate::fixture::{Pair, assert_fails, assert_mentions, transfer};
@@ -132,9 +133,9 @@ fn a_worker_cannot_touch_anothers_pool_or_slots() {
     let pair = on_loopback();
     let halfway = pair.halfway();
     // The pool's id is no secret: it follows the agent's address in every pool address.
-    let address = kvferry::wire::codec::encode(&pair.source.address().unwrap());
-    let after_agent = kvferry::wire::codec::encode(&pair.prefill().address).len();
-    let pool: PoolId = kvferry::wire::codec::decode(&address[after_agent..][..9]).unwrap();
+    let address = kvferry_core::wire::codec::encode(&pair.source.address().unwrap());
+    let after_agent = kvferry_core::wire::codec::encode(&pair.prefill().address).len();
+    let pool: PoolId = kvferry_core::wire::codec::decode(&address[after_agent..][..9]).unwrap();
 
     let mut thief = RawWorker::greet(pair.prefill());
     thief.send(&ToAgent::Unregister { pool });

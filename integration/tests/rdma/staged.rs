@@ -3,8 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use kvferry::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
 use kvferry::{ErrorKind, Remedy};
+use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
 use kvferry_integration::{Agent, Geometry, Layout, Offer, OfferArgs, Process, Pull, Sequence};
 
 use crate::fixture::{Pair, sequences, until_in_time};

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow, ensure};
-use kvferry::cuda::driver::{self, output};
 use kvferry::{DeviceStorage, MemoryDescriptor};
+use kvferry_core::cuda::driver::{self, output};
 
 use crate::bench::protocol::now;
 

@@ -126,7 +126,7 @@ impl Endpoint {
         let registered: Arc<dyn MemoryDescriptor> = match memory.clone() {
             Memory::Host(storage) => Arc::new(register_with_nixl(storage, &agent, None)?),
             Memory::Device(storage) => {
-                kvferry::cuda::context(storage.device())?;
+                kvferry_core::cuda::context(storage.device())?;
                 Arc::new(register_with_nixl(storage, &agent, None)?)
             }
         };

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kvferry::engine::{Engine, Event, Layout, Mark, NewOffer, NewPull};
-use kvferry::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
-use kvferry::wire::ticket::Ticket;
-use kvferry::wire::{PoolId, SegmentId};
-use kvferry::{HostStorage, MemoryDescriptor, Transport, limits};
+use kvferry::{HostStorage, MemoryDescriptor, Transport};
+use kvferry_core::engine::{Engine, Event, Layout, Mark, NewOffer, NewPull};
+use kvferry_core::limits;
+use kvferry_core::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::{PoolId, SegmentId};
 
 use crate::bench::memory::Memory;
 use crate::bench::protocol::Alone;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use anyhow::Result;
 use crc_fast::{CrcAlgorithm, checksum};
-use kvferry::limits::HOST_SLOT_BYTES;
+use kvferry_core::limits::HOST_SLOT_BYTES;
 
 use super::{one_page, speed};
 use crate::bench::lab::Lab;

@@ -9,9 +9,9 @@ mod serve;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::{Slot, ToWorker};
 use kvferry::{ErrorKind, Result, Transport};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::{Slot, ToWorker};
 
 use self::held::{Held, State};
 use self::serve::Kind;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use kvferry::Transport;
-use kvferry::limits::{DEVICE_SEGMENTS, HOST_SEGMENTS};
-use kvferry::wire::SegmentId;
-use kvferry::wire::local::Memory;
+use kvferry_core::limits::{DEVICE_SEGMENTS, HOST_SEGMENTS};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::local::Memory;
 
 use super::Lender;
 use super::held::{Held, State};

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use kvferry::Key;
-use kvferry::engine::{OfferId, PullId};
-use kvferry::wire::leg::{News, Notice, Reply, Request};
-use kvferry::wire::local::{Slot, ToAgent, ToWorker};
-use kvferry::wire::{LegId, PoolId};
+use kvferry_core::engine::{OfferId, PullId};
+use kvferry_core::wire::leg::{News, Notice, Reply, Request};
+use kvferry_core::wire::local::{Slot, ToAgent, ToWorker};
+use kvferry_core::wire::{LegId, PoolId};
 
 use crate::cache::Sequence;
 

@@ -4,11 +4,11 @@ mod ledger;
 
 use std::time::Duration;
 
-use kvferry::engine::{Event, Mark, NewOffer, NewPull, OfferId, PullId};
-use kvferry::wire::leg::News;
-use kvferry::wire::ticket::Ticket;
-use kvferry::wire::{PoolId, codec};
 use kvferry::{Blocks, Error, ErrorKind, Key, OfferEnd, PullStats, Remedy};
+use kvferry_core::engine::{Event, Mark, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::wire::leg::News;
+use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::{PoolId, codec};
 
 pub use self::ledger::Ledger;
 use self::ledger::{Offered, Pulling};

@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kvferry::limits::SILENCE;
+use kvferry_core::limits::SILENCE;
 use kvferry_integration::Worker;
 
 use crate::cluster::Cluster;

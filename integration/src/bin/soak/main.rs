@@ -176,7 +176,7 @@ fn storm(
 /// With the faults over, all must come back unaided.
 fn calm(cluster: &Cluster, lanes: &mut [Lane<'_>]) {
     // By then every process has noticed every fault.
-    thread::sleep(kvferry::limits::SILENCE + Duration::from_secs(1));
+    thread::sleep(kvferry_core::limits::SILENCE + Duration::from_secs(1));
     cluster.wait_idle();
     lanes.iter_mut().for_each(Lane::check_for_late_writes);
     lanes[0].request_between_all();

@@ -1,7 +1,7 @@
 //! Transfers wait for the engine's work that they must, and for no other, and never disturb it.
 
 use kvferry::ErrorKind::Cancelled;
-use kvferry::limits::SILENCE;
+use kvferry_core::limits::SILENCE;
 use kvferry_integration::{OfferArgs, PullArgs, Sequence, Worker};
 
 use super::*;

@@ -3,7 +3,7 @@
 
 use super::{BASE, Fault, Launch, parse, run_in};
 
-const PTX: &str = include_str!("../../../../../src/copy/device/kernels.ptx");
+const PTX: &str = include_str!("../../../../../src/core/copy/device/kernels.ptx");
 
 /// More tiles than a thread block fetches at once, each of enough units for several warps.
 const TILES: u64 = 20;

@@ -1,0 +1,16 @@
+//! Gather and scatter between a pool's blocks and a slot, on the CPU and on the GPU.
+
+#![allow(unsafe_code)]
+
+mod checksum;
+mod device;
+mod host;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+pub use checksum::{Algorithm, Checksum};
+pub use device::{After, DeviceCopier, Fence};
+pub use device::{ChunkedPrefillPageMetadata, Event, Stream};
+pub use host::copy_host;
+pub use tile::{Direction, Tile, View};

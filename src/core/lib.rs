@@ -1,0 +1,14 @@
+//! What kvferry's library and its agent share: memory, geometry, copies, the wire formats, and the
+//! library's state machine, which has no I/O.
+//!
+//! This crate has no stable interface. Workers depend on `kvferry`, which exports the stable part.
+
+pub mod copy;
+pub mod cuda;
+pub mod engine;
+pub mod error;
+pub mod fork;
+pub mod geometry;
+pub mod limits;
+pub mod storage;
+pub mod wire;

@@ -1,0 +1,278 @@
+//! Messages on the Unix socket between a worker and its agent, after the [`Hello`](super::Hello)s.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::leg::Payload;
+use super::{LegId, PoolId, RequestId, SegmentId};
+use crate::engine::OfferEnd;
+use crate::error::{Error, ErrorKind};
+
+/// How two agents move bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// NIXL over RDMA verbs, and CUDA IPC within a node.
+    Rdma,
+    /// NIXL over TCP, and CUDA IPC within a node.
+    Tcp,
+    /// The agents' own encrypted connection.
+    Quic,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
+            Self::Quic => "quic",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToAgent {
+    Heartbeat,
+    /// Asks for [`ToWorker::Status`]. A connection that starts with this is not a worker.
+    Status,
+    /// What the library holds now, for status and for draining.
+    Holding(Holding),
+    /// One region of the pool that the next `Register` names, for the direct path.
+    Share {
+        memory: Memory,
+        len: u64,
+    },
+    /// `host_ring` says why a pool on a GPU cannot use a ring there.
+    Register {
+        pool: PoolId,
+        gpu: Option<Gpu>,
+        host_ring: Option<String>,
+    },
+    Unregister {
+        pool: PoolId,
+    },
+
+    // As the pulling side.
+    Open {
+        leg: LegId,
+        pool: PoolId,
+        agent: SocketAddr,
+        open: Open,
+    },
+    /// Lets the source send on a leg that was not opened eagerly.
+    Start {
+        leg: LegId,
+    },
+    Ask {
+        leg: LegId,
+        question: Payload,
+    },
+    /// Direct path: reads these runs of the source pool into the pulling pool.
+    Read {
+        leg: LegId,
+        runs: Vec<Run>,
+    },
+    /// The worker has finished with a slot that [`ToWorker::Arrived`] gave it.
+    Emptied {
+        slot: Slot,
+    },
+    Close {
+        leg: LegId,
+    },
+    Notify {
+        agent: SocketAddr,
+        pool: PoolId,
+        notice: Payload,
+    },
+
+    // As the offering side.
+    Reply {
+        leg: LegId,
+        reply: Payload,
+    },
+    /// The leg has this many payload bytes to send, counted from its start.
+    Ready {
+        leg: LegId,
+        bytes: u64,
+    },
+    /// Answers every [`ToWorker::Fill`], with `None` if the slot was not used.
+    Filled {
+        slot: Slot,
+        chunk: Option<Chunk>,
+    },
+    Refuse {
+        leg: LegId,
+        error: Error,
+    },
+
+    /// Answers [`ToWorker::Draining`]: the last `Holding` will only fall from now on.
+    Draining,
+
+    /// For the metrics: how long a pull took, or why it failed.
+    PullEnded(Result<Duration, ErrorKind>),
+    /// For the metrics.
+    OfferEnded(OfferEnd),
+    /// Asks another agent to offer a test pattern. Like `Status`, it makes no worker of a connection.
+    Probe {
+        agent: SocketAddr,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToWorker {
+    Heartbeat,
+    /// Always the first message.
+    Welcome(Welcome),
+    /// A JSON document.
+    Status(String),
+    /// Always the last message: why the agent is closing the connection.
+    Goodbye(Error),
+    /// Slots that the worker must map. A GPU's kernels will use them, if one is named.
+    Segment {
+        id: SegmentId,
+        memory: Memory,
+        gpu: Option<Gpu>,
+        slots: u32,
+        slot_len: usize,
+    },
+    Unmap {
+        id: SegmentId,
+    },
+    /// The pool's send slots, and whether it can take the direct path.
+    Registered {
+        pool: PoolId,
+        outcome: Result<(SegmentId, bool), Error>,
+    },
+
+    // As the pulling side.
+    Reply {
+        leg: LegId,
+        reply: Payload,
+    },
+    Arrived {
+        leg: LegId,
+        slot: Slot,
+        chunk: Chunk,
+    },
+    /// Answers every [`ToAgent::Read`], once nothing of it can land any more.
+    Drained {
+        leg: LegId,
+        outcome: Result<(), Error>,
+    },
+    Failed {
+        leg: LegId,
+        error: Error,
+    },
+
+    // As the offering side.
+    Open {
+        leg: LegId,
+        open: Open,
+    },
+    Ask {
+        leg: LegId,
+        question: Payload,
+    },
+    Fill {
+        leg: LegId,
+        slot: Slot,
+        capacity: usize,
+    },
+    Close {
+        leg: LegId,
+    },
+    Notify {
+        pool: PoolId,
+        notice: Payload,
+    },
+
+    /// The agent leaves once the open offers and pulls have ended, so no more may start.
+    Draining,
+
+    /// Answers [`ToAgent::Probe`].
+    Probe(Result<Payload, Error>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Welcome {
+    /// Where other agents reach this one.
+    pub address: SocketAddr,
+    pub transport: Transport,
+    pub path: PathPolicy,
+}
+
+/// When pulls take the direct path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PathPolicy {
+    /// Where it is possible and the runs are long.
+    Auto,
+    Staged,
+    /// Wherever it is possible.
+    Direct,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holding {
+    pub offers: u32,
+    pub pulls: u32,
+    /// Entries in the block tables of those offers and pulls.
+    pub blocks: u64,
+}
+
+/// The start of a leg, as it travels from the pulling worker to the offering one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Open {
+    pub source: PoolId,
+    pub id: RequestId,
+    pub priority: i8,
+    /// Whether the source may send without waiting for `Start`, which saves a round trip.
+    pub eager: bool,
+    /// Whether the pulling agent needs the source pool's regions.
+    pub direct: bool,
+    pub request: Payload,
+}
+
+/// A filled slot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunk {
+    /// Bytes from the start of the slot to the end of its contents.
+    pub len: usize,
+    /// The same without padding, as `Ready` counts.
+    pub payload: usize,
+    pub contents: Payload,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Slot {
+    pub segment: SegmentId,
+    pub index: u32,
+}
+
+/// Bytes that are contiguous in both pools, each end given as a region and an offset in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub from: (u32, u64),
+    pub to: (u32, u64),
+    pub len: u64,
+}
+
+/// How one process reaches another's memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    /// A sealed memfd, which is the next descriptor on the socket.
+    Host,
+    /// A CUDA IPC handle.
+    Device(#[serde(with = "serde_bytes")] [u8; 64]),
+}
+
+/// A GPU, named so that processes which number their GPUs differently agree.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: [u8; 16],
+    pub pci_bus_id: String,
+}

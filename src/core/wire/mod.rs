@@ -1,0 +1,52 @@
+//! What crosses between processes: tickets, and the messages between a worker and its agent and
+//! between two workers.
+//!
+//! Messages are positional, so a released type only ever gains variants at its end, and those are
+//! sent only when [`Hello`] has settled on a version that knows them.
+
+pub mod codec;
+mod hello;
+pub mod leg;
+pub mod local;
+pub mod socket;
+pub mod ticket;
+
+pub use hello::Hello;
+
+/// Declares ids that cannot be mixed up with one another.
+#[macro_export]
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident;)*) => {$(
+        $(#[$doc])*
+        #[derive(
+            Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash,
+            serde::Serialize, serde::Deserialize,
+        )]
+        pub struct $name(pub u64);
+
+        impl $name {
+            /// Steps this counter, and returns an id that it has not returned before.
+            pub fn fresh(&mut self) -> Self {
+                self.0 += 1;
+                *self
+            }
+        }
+    )*};
+}
+
+ids! {
+    /// A pool's incarnation: random, so that no ticket outlives the pool that made it.
+    PoolId;
+    /// The part of a pull that one source pool serves. Each hop numbers legs on its own.
+    LegId;
+    /// A run of slots in one allocation, numbered by the agent that made it.
+    SegmentId;
+    /// Names a request in logs without giving away its key.
+    RequestId;
+}
+
+impl std::fmt::Display for RequestId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
