@@ -31,6 +31,14 @@ pub const SMALLEST_SLOT_BYTES: usize = 64 << 10;
 /// Bounds a slot's description, and the work of one kernel launch.
 pub const SPANS_PER_SLOT: usize = 4096;
 
+/// TCP connections that a worker holds for pulling, and likewise for offering. Together they leave
+/// half of the usual limit of 1,024 descriptors to the engine. Past it, idle ones are closed.
+pub const CONNECTIONS: usize = 256;
+/// Connections in one channel.
+pub const CHANNEL_CONNECTIONS: usize = 8;
+/// An unused channel is closed after this long.
+pub const CHANNEL_IDLE: Duration = Duration::from_secs(60);
+
 /// Bytes in a frame of either protocol.
 pub const FRAME_BYTES: usize = 1 << 20;
 /// Bytes that one library sends to another in one message: what is left of a frame with room to wrap it.

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::channel::{Connection, Report};
 use super::leg::Payload;
-use super::{LegId, PoolId, RequestId, SegmentId};
+use super::{ChannelId, LegId, PoolId, RequestId, SegmentId};
 use crate::engine::OfferEnd;
 use crate::error::{Error, ErrorKind};
 
@@ -22,6 +23,10 @@ pub enum Transport {
     Tcp,
     /// The agents' own encrypted connection.
     Quic,
+    /// TLS 1.3 over TCP, from worker to worker.
+    Tls,
+    /// TCP from worker to worker, authenticated like `Tls` but not encrypted.
+    Plain,
 }
 
 impl fmt::Display for Transport {
@@ -30,6 +35,8 @@ impl fmt::Display for Transport {
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
             Self::Quic => "quic",
+            Self::Tls => "tls",
+            Self::Plain => "plain",
         })
     }
 }
@@ -120,6 +127,18 @@ pub enum ToAgent {
     Probe {
         agent: SocketAddr,
     },
+
+    // Version 2.
+    Report {
+        channel: ChannelId,
+        report: Report,
+    },
+    /// The worker has closed the channel's connections. The error is of kind `Closed` if the channel
+    /// was only idle, `Transport` if a connection broke, and otherwise says what the worker objects to.
+    CloseChannel {
+        channel: ChannelId,
+        error: Error,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,6 +214,28 @@ pub enum ToWorker {
 
     /// Answers [`ToAgent::Probe`].
     Probe(Result<Payload, Error>),
+
+    // Version 2.
+    /// A pulling worker is given all of a channel's connections before it is first told to use it.
+    Connection(Box<Connection>),
+    /// Answers a [`ToAgent::Open`]: the agent has forgotten the leg, which goes over this channel.
+    /// So may later legs for the same pool, with no word to the agent.
+    Reroute {
+        leg: LegId,
+        channel: ChannelId,
+    },
+    /// The channel's legs fail. With `retry`, those that have had no answer may be opened once more.
+    ChannelDown {
+        channel: ChannelId,
+        error: Error,
+        retry: bool,
+    },
+    /// Comes before the reply of a leg that stays with the agents, unless its transport is the one in
+    /// the [`Welcome`].
+    Carried {
+        leg: LegId,
+        transport: Transport,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

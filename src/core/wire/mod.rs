@@ -4,6 +4,7 @@
 //! Messages are positional, so a released type only ever gains variants at its end, and those are
 //! sent only when [`Hello`] has settled on a version that knows them.
 
+pub mod channel;
 pub mod codec;
 mod hello;
 pub mod leg;
@@ -41,6 +42,8 @@ ids! {
     LegId;
     /// A run of slots in one allocation, numbered by the agent that made it.
     SegmentId;
+    /// A channel, numbered by the agent of the worker that is told of it.
+    ChannelId;
     /// Names a request in logs without giving away its key.
     RequestId;
 }
