@@ -1,28 +1,23 @@
 //! The handles that a worker holds, and the threads that drive the [`Engine`](kvferry_core::engine) for them.
 
-mod chores;
-mod copier;
-mod fences;
+mod handle;
 mod offer;
 mod options;
 mod pool;
 mod pull;
-mod reactor;
-mod registry;
-mod segment;
-mod shared;
-mod watch;
+mod state;
+mod threads;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use handle::{Handle, Owner};
 pub use offer::Offer;
 pub use options::{Advance, OfferOptions, PullOptions};
 pub use pool::Pool;
 pub use pull::Pull;
-use registry::Registration;
-use shared::{Outcome, Shared};
+use state::{Outcome, Registration, Shared};
 
 use kvferry_core::error::Result;
 use kvferry_core::geometry::{Layout, Plane, PoolOptions};
@@ -48,27 +43,17 @@ pub fn default_socket_path() -> PathBuf {
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Owner>);
 
-/// Closes the client when its last handle goes. The threads hold [`Shared`] alone.
-#[derive(Debug)]
-struct Owner(Arc<Shared>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        self.0.close();
-    }
-}
-
 impl Client {
     /// Connects to the agent on `socket`. Cancel safe.
     pub async fn connect(socket: impl AsRef<Path>) -> Result<Self> {
-        let client = Self(Arc::new(Owner(Shared::start(socket.as_ref())?)));
+        let client = Self(Arc::new(Owner(threads::start(socket.as_ref())?)));
         client.shared().connected.wait(None, |outcome| outcome.clone()).await??;
         Ok(client)
     }
 
     /// The blocking twin of [`connect`](Self::connect).
     pub fn connect_blocking(socket: impl AsRef<Path>) -> Result<Self> {
-        let client = Self(Arc::new(Owner(Shared::start(socket.as_ref())?)));
+        let client = Self(Arc::new(Owner(threads::start(socket.as_ref())?)));
         client.shared().connected.wait_blocking(None, |outcome| outcome.clone())??;
         Ok(client)
     }
@@ -110,11 +95,11 @@ impl Client {
         let registration = Registration::new(layout.clone())?;
         let outcome = registration.outcome.clone();
         if layout.device.is_some() {
-            self.0.0.start_gpu_threads()?;
+            threads::start_for_gpu(&self.0.0)?;
         }
         self.shared().with(|state| state.register(id, registration))??;
-        let handle = pool::Handle {
-            client: self.clone(),
+        let handle = Handle {
+            client: self.0.clone(),
             id,
             shard: layout.shard.clone(),
             device: layout.device,
@@ -145,7 +130,7 @@ impl Client {
     /// Ends every offer and pull, and disconnects. No block is touched after this returns. Dropping the
     /// last handle of any kind does the same.
     pub fn close(&self) {
-        self.shared().close();
+        threads::stop(self.shared());
     }
 
     fn shared(&self) -> &Shared {

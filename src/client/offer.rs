@@ -3,27 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fences::Gated;
-use super::watch::Watch;
-use super::{Advance, Pool};
+use super::Advance;
+use super::handle::Handle;
+use super::state::{Ending, Gated};
 use kvferry_core::engine::{OfferEnd, OfferId, refusal};
 use kvferry_core::error::Result;
-
-pub(super) type Ending = Watch<Option<OfferEnd>>;
 
 /// Blocks that decode may pull. They must not change until the offer has ended.
 ///
 /// Dropping the handle revokes the offer.
 #[must_use = "dropping an offer revokes it"]
 pub struct Offer {
-    pub(super) pool: Pool,
+    pub(super) pool: Arc<Handle>,
     pub(super) id: OfferId,
     pub(super) ticket: String,
     pub(super) ending: Arc<Ending>,
 }
 
 impl Offer {
-    /// What decode passes to [`Pool::pull`]. It holds the offer's secret key.
+    /// What decode passes to [`Pool::pull`](crate::Pool::pull). It holds the offer's secret key.
     pub fn ticket(&self) -> &str {
         &self.ticket
     }

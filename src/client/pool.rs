@@ -3,16 +3,13 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::fences::Gated;
+use super::handle::Handle;
 use super::options::DEFAULT_MAX_LEASE;
-use super::shared::Shared;
-use super::{Client, Offer, OfferOptions, Pull, PullOptions};
+use super::state::{Gated, Shared};
+use super::{Offer, OfferOptions, Pull, PullOptions};
 use crate::{Blocks, Key, PoolAddress};
-use kvferry_core::copy::{After, Fence};
 use kvferry_core::engine::{Mark, NewOffer, NewPull};
 use kvferry_core::error::Result;
-use kvferry_core::geometry::Shard;
-use kvferry_core::wire::PoolId;
 use kvferry_core::wire::ticket::{Ticket, pool_address};
 
 /// A worker's KV cache, registered with its agent. Clones share it.
@@ -21,14 +18,6 @@ use kvferry_core::wire::ticket::{Ticket, pool_address};
 /// pull is dropped.
 #[derive(Clone, Debug)]
 pub struct Pool(pub(super) Arc<Handle>);
-
-#[derive(Debug)]
-pub(super) struct Handle {
-    pub client: Client,
-    pub id: PoolId,
-    pub shard: Shard,
-    pub device: Option<u32>,
-}
 
 impl Pool {
     /// Where decode finds this pool. It outlasts a restart of the agent on the same address.
@@ -58,15 +47,15 @@ impl Pool {
             complete: ready,
         };
         let ticket = crate::ticket(&self.address()?, &key);
-        let mut fence = if ready { self.fence(after)? } else { None };
+        let mut fence = if ready { self.0.fence(after)? } else { None };
         let (id, ending) = self.shared().with(|state| {
             let id = state.engine.offer(Instant::now(), self.0.id, new)?;
             if ready {
-                state.after(&mut fence, Gated::Ready(id, Mark { tokens, layers: self.layers() }));
+                state.after(&mut fence, Gated::Ready(id, Mark { tokens, layers: self.0.layers() }));
             }
             Result::<_>::Ok((id, state.offers.entry(id).or_default().clone()))
         })??;
-        Ok(Offer { pool: self.clone(), id, ticket, ending })
+        Ok(Offer { pool: self.0.clone(), id, ticket, ending })
     }
 
     /// Pulls a sequence into `blocks`, and returns at once.
@@ -91,13 +80,13 @@ impl Pool {
             timeout,
             priority,
         };
-        let mut fence = if tokens == Some(skip_tokens) { None } else { self.fence(after)? };
+        let mut fence = if tokens == Some(skip_tokens) { None } else { self.0.fence(after)? };
         let (id, progress) = self.shared().with(|state| {
             let id = state.engine.pull(Instant::now(), self.0.id, new)?;
             state.after(&mut fence, Gated::Start(id));
             Result::<_>::Ok((id, state.pulls.entry(id).or_default().clone()))
         })??;
-        Ok(Pull { pool: self.clone(), id, progress })
+        Ok(Pull { pool: self.0.clone(), id, progress })
     }
 
     /// Ends the pool's offers and pulls, unregisters it and lets go of its memory. Each of their
@@ -106,32 +95,7 @@ impl Pool {
         self.0.close();
     }
 
-    pub(super) fn shared(&self) -> &Shared {
-        self.0.client.shared()
-    }
-
-    pub(super) fn layers(&self) -> usize {
-        self.0.shard.layers.len()
-    }
-
-    /// Marks the GPU work that has to finish before the blocks are touched, unless it has.
-    pub(super) fn fence(&self, after: After) -> Result<Option<Fence>> {
-        self.shared().check_process()?;
-        let Some(device) = self.0.device else { return Ok(None) };
-        let mut fence = Fence::record(device, after)?;
-        Ok((fence.is_done() != Ok(true)).then_some(fence))
-    }
-}
-
-impl Handle {
-    fn close(&self) {
-        // The memory's owner may run any code when dropped, so that happens outside the lock.
-        drop(self.client.shared().with(|state| state.unregister(self.id)));
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.close();
+    fn shared(&self) -> &Shared {
+        self.0.shared()
     }
 }

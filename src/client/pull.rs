@@ -3,27 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Pool;
-use super::watch::Watch;
+use super::handle::Handle;
+use super::state::{Progress, Watch};
 use kvferry_core::engine::{PullId, PullStats};
 use kvferry_core::error::{ErrorKind, Result, ensure};
-
-#[derive(Debug, Default)]
-pub(super) struct Progress {
-    pub so_far: Option<PullStats>,
-    pub outcome: Option<Result<PullStats>>,
-    /// Whether anybody cares for single layers. Waking the others for each would slow the pull.
-    pub watched_by_layer: bool,
-}
-
-impl Progress {
-    fn reached(&mut self, layers: usize) -> Option<Result<PullStats>> {
-        self.watched_by_layer = true;
-        self.outcome
-            .clone()
-            .or_else(|| self.so_far.clone().filter(|stats| stats.layers >= layers).map(Ok))
-    }
-}
 
 /// A transfer into a pool's blocks, which must be left alone until it has ended.
 ///
@@ -31,7 +14,7 @@ impl Progress {
 #[derive(Debug)]
 #[must_use = "dropping a pull cancels it"]
 pub struct Pull {
-    pub(super) pool: Pool,
+    pub(super) pool: Arc<Handle>,
     pub(super) id: PullId,
     pub(super) progress: Arc<Watch<Progress>>,
 }

@@ -1,8 +1,9 @@
 //! What kvferry's library and its agent share: memory, geometry, copies, the wire formats, and the
-//! library's state machine, which has no I/O.
+//! library's state machines, which have no I/O.
 //!
 //! This crate has no stable interface. Workers depend on `kvferry`, which exports the stable part.
 
+pub mod channels;
 pub mod copy;
 pub mod cuda;
 pub mod engine;
@@ -10,5 +11,6 @@ pub mod error;
 pub mod fork;
 pub mod geometry;
 pub mod limits;
+pub mod sockets;
 pub mod storage;
 pub mod wire;

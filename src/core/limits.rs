@@ -36,6 +36,10 @@ pub const SPANS_PER_SLOT: usize = 4096;
 pub const CONNECTIONS: usize = 256;
 /// Connections in one channel.
 pub const CHANNEL_CONNECTIONS: usize = 8;
+/// Bytes of a cache in one frame on a channel.
+pub const DATA_BYTES: usize = 1 << 20;
+/// Holds that many, with what TLS adds to them.
+pub const DATA_BUFFER_BYTES: usize = DATA_BYTES + 4096;
 /// An unused channel is closed after this long.
 pub const CHANNEL_IDLE: Duration = Duration::from_secs(60);
 

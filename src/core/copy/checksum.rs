@@ -1,5 +1,7 @@
 //! The two checksums of a slot. Both cover the tiles' bytes and never the padding between them.
 
+use std::mem::MaybeUninit;
+
 use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
@@ -68,9 +70,18 @@ impl Hasher {
     pub unsafe fn update(&mut self, slot: usize, offset: usize, len: usize) {
         let piece = (slot + offset) as *const u8;
         match self {
-            // SAFETY: the piece is readable. The CRC takes no address or length from its bytes, so a
-            // stray write by another process changes only the result, which is how it is noticed.
-            Self::Crc(digest) => digest.update(unsafe { std::slice::from_raw_parts(piece, len) }),
+            Self::Crc(digest) => {
+                // Another process can change the piece, so no reference is made to it.
+                let mut own = [MaybeUninit::<u8>::uninit(); 8 << 10];
+                for at in (0..len).step_by(own.len()) {
+                    let (to, len) = (own.as_mut_ptr().cast::<u8>(), own.len().min(len - at));
+                    // SAFETY: these bytes are within the piece, and fill the start of `own`.
+                    digest.update(unsafe {
+                        piece.add(at).copy_to_nonoverlapping(to, len);
+                        std::slice::from_raw_parts(to, len)
+                    });
+                }
+            }
             Self::Sum { seed, total } => {
                 let (seed, first, whole) = (*seed, (offset / UNIT) as u64, len / UNIT);
                 let mut sum = *total;

@@ -12,5 +12,5 @@ mod tile;
 pub use checksum::{Algorithm, Checksum};
 pub use device::{After, DeviceCopier, Fence};
 pub use device::{ChunkedPrefillPageMetadata, Event, Stream};
-pub use host::copy_host;
+pub use host::{Run, checksum_runs, copy_host, long_runs};
 pub use tile::{Direction, Tile, View};

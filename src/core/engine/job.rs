@@ -1,10 +1,11 @@
 //! One copy between a slot and a transfer's blocks.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{OfferId, PullId};
-use crate::copy::{self, Algorithm, Checksum, DeviceCopier, Direction, Tile};
+use crate::copy::{self, Algorithm, Checksum, DeviceCopier, Direction, Run, Tile};
 use crate::error::Result;
 use crate::geometry::{Blocks, Layout, Span};
 use crate::wire::LegId;
@@ -114,6 +115,32 @@ impl Job {
         let (tables, seed) = (&self.sequence.blocks.0, self.checksum.seed);
         // SAFETY: as for `copy_on_host`.
         unsafe { copier.copy(self.direction(), &self.tiles, tables, slot, in_host, seed) }
+    }
+
+    /// The bytes of the cache, which leave out the padding.
+    pub fn payload(&self) -> usize {
+        self.tiles.iter().map(Tile::bytes).sum()
+    }
+
+    /// The places in the slot that no copy writes.
+    pub fn padding(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = self.tiles.iter().skip(1).map(|tile| tile.offset).chain([self.len]);
+        self.tiles.iter().zip(starts).map(|(tile, next)| tile.offset + tile.bytes()..next)
+    }
+
+    /// Where the slot's bytes lie in the pool, if they are better moved there than copied.
+    pub fn runs(&self) -> Option<Vec<Run>> {
+        let in_host_memory = self.checksum.algorithm == Algorithm::Crc;
+        in_host_memory.then(|| copy::long_runs(&self.tiles, &self.sequence.blocks.0))?
+    }
+
+    /// The checksum that the slot would have.
+    ///
+    /// # Safety
+    /// `runs` are this job's [own](Self::runs).
+    pub unsafe fn checksum_of(&self, runs: &[Run]) -> u64 {
+        // SAFETY: the job keeps its runs allocated, and they are whole lines.
+        unsafe { copy::checksum_runs(runs, self.checksum.seed) }
     }
 
     pub fn direction(&self) -> Direction {

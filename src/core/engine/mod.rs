@@ -4,6 +4,7 @@
 //! The library is the authority over its blocks: every copy runs inside its transfer's [`Gate`], and
 //! an ending is reported once that gate is closed and empty, whatever the agent does.
 
+mod frames;
 mod gate;
 mod history;
 mod job;
@@ -20,7 +21,7 @@ use std::time::{Duration, Instant};
 use gate::Gate;
 pub use job::Job;
 use job::Task;
-pub use offer::{Mark, NewOffer, OfferEnd, refusal};
+pub use offer::{Mark, NewOffer, refusal};
 pub use pull::{NewPull, Path, PullStats};
 use sink::Sink;
 use source::Source;
@@ -29,6 +30,7 @@ use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::geometry::Blocks;
 pub use crate::geometry::Layout;
 use crate::limits;
+pub use crate::wire::OfferEnd;
 use crate::wire::leg::{News, Notice, Payload};
 use crate::wire::local::{Holding, ToAgent, ToWorker, Welcome};
 use crate::wire::ticket::Ticket;
@@ -242,6 +244,7 @@ impl Engine {
                 self.tasks.push_back(Task::Scatter { leg, slot, chunk });
             }
             ToWorker::Reply { leg, reply } => sink.reply(now, leg, &reply, out),
+            ToWorker::Carried { leg, transport } => sink.carried(leg, transport),
             ToWorker::Drained { leg, outcome } => sink.drained(now, leg, outcome, out),
             ToWorker::Failed { leg, error } => sink.fail_leg(now, leg, error, out),
             ToWorker::Open { leg, open } => source.open(now, leg, open, out),
@@ -301,7 +304,8 @@ impl Engine {
         let (slot, current) = (job.slot, job.epoch == self.epoch);
         let answer = match job.purpose {
             job::Purpose::Gather(gather) => {
-                let chunk = self.source.gathered(gather, current, checksum, &mut self.out);
+                let chunk = self.source.vouch(&gather, current, checksum, &mut self.out);
+                self.source.leave(gather.offer, &mut self.out);
                 ToAgent::Filled { slot, chunk }
             }
             job::Purpose::Scatter(scatter) => {
@@ -320,6 +324,10 @@ impl Engine {
             (std::mem::replace(&mut self.reported, holding) != holding)
                 .then_some(ToAgent::Holding(holding))
         })
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.out.events.is_empty()
     }
 
     pub fn poll_event(&mut self) -> Option<Event> {

@@ -27,7 +27,7 @@ const DIRECT_RUNS: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Path {
-    /// Gathered into slots, moved by the agents and scattered.
+    /// Gathered by the offering worker, moved, and scattered by the pulling one.
     Staged,
     /// Read over RDMA straight into the blocks, from at least one source.
     Direct,
@@ -61,7 +61,8 @@ pub struct PullStats {
     pub elapsed: Duration,
     /// How the bytes travelled.
     pub path: Path,
-    /// The agent's transport, which a [`Path::Local`] pull did not need.
+    /// What carried the bytes, or the slowest of them if the sources differ. A [`Path::Local`] pull
+    /// needed none, and gives the one that its agent prefers.
     pub transport: Transport,
 }
 
@@ -95,6 +96,8 @@ pub(super) struct Pull {
 
 #[derive(Debug)]
 pub(super) struct Leg {
+    /// What carries it. An agent that does not say has only one transport.
+    pub transport: Transport,
     ticket: usize,
     wants: Vec<Want>,
     seed: u64,
@@ -192,7 +195,8 @@ impl Pull {
                 direct,
                 request: Payload::new(&request),
             };
-            (id, Leg { ticket, wants: request.wants, seed, eager, state: State::Unsent(open) })
+            let (transport, state) = (agent.transport, State::Unsent(open));
+            (id, Leg { transport, ticket, wants: request.wants, seed, eager, state })
         });
         Ok(Self {
             pool: id,
@@ -277,6 +281,7 @@ impl Pull {
             };
             let runs = direct
                 .as_ref()
+                .filter(|_| !matches!(leg.transport, Transport::Tls | Transport::Plain))
                 .and_then(|source| geometry::runs(layout, &parts, blocks, source, most));
             leg.state = match runs.filter(|runs| !runs.is_empty()) {
                 Some(runs) => State::Direct { parts, reads: read(id, &runs, &mut self.gate, out) },
@@ -375,6 +380,14 @@ impl Pull {
         } else {
             Path::Staged
         };
+        let slowness = |transport: &Transport| match transport {
+            Transport::Rdma => 0,
+            Transport::Plain => 1,
+            Transport::Tcp => 2,
+            Transport::Tls => 3,
+            Transport::Quic => 4,
+        };
+        let remote = self.legs.values().filter(|leg| !is_local(leg)).map(|leg| leg.transport);
         PullStats {
             bytes: self.bytes as u64,
             tokens: self.tokens.unwrap_or_default(),
@@ -382,7 +395,7 @@ impl Pull {
             sources: self.legs.len(),
             elapsed: now.saturating_duration_since(self.began),
             path,
-            transport: self.agent.transport,
+            transport: remote.max_by_key(slowness).unwrap_or(self.agent.transport),
         }
     }
 }

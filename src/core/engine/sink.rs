@@ -8,7 +8,7 @@ use super::pull::{NewPull, Pull};
 use super::{Event, Output, Pool, PullId, check_transfer};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::wire::leg::{News, Payload};
-use crate::wire::local::{Chunk, Slot, ToAgent, Welcome};
+use crate::wire::local::{Chunk, Slot, ToAgent, Transport, Welcome};
 use crate::wire::{LegId, PoolId};
 
 #[derive(Debug, Default)]
@@ -63,6 +63,13 @@ impl Sink {
     pub fn reply(&mut self, now: Instant, leg: LegId, reply: &Payload, out: &mut Output) {
         if let Some(&id) = self.legs.get(&leg) {
             self.step(now, id, out, |pull, out| pull.reply(leg, reply, out));
+        }
+    }
+
+    pub fn carried(&mut self, leg: LegId, transport: Transport) {
+        let pull = self.legs.get(&leg).and_then(|id| self.pulls.get_mut(id));
+        if let Some(leg) = pull.and_then(|pull| pull.legs.get_mut(&leg)) {
+            leg.transport = transport;
         }
     }
 

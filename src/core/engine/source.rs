@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::history::{History, Past};
 use super::job::{Gather, Job};
-use super::offer::{Mark, NewOffer, Offer, OfferEnd};
+use super::offer::{Mark, NewOffer, Offer};
 use super::serve::Served;
 use super::{Event, OfferId, Output, Pool, check_transfer};
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -14,7 +14,7 @@ use crate::limits;
 use crate::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
 use crate::wire::local::{Chunk, Open, Slot, ToAgent};
 use crate::wire::ticket::Key;
-use crate::wire::{LegId, PoolId};
+use crate::wire::{LegId, OfferEnd, PoolId};
 
 #[derive(Debug, Default)]
 pub(super) struct Source {
@@ -24,8 +24,10 @@ pub(super) struct Source {
     leases: BTreeSet<(Instant, OfferId)>,
     held_blocks: usize,
     served: BTreeMap<LegId, Served>,
-    /// Legs that came before their offer. The agent numbers legs in order, so the first is due first.
+    /// Legs that came before their offer.
     early: BTreeMap<LegId, Early>,
+    /// Their deadlines.
+    waits: BTreeSet<(Instant, LegId)>,
 }
 
 #[derive(Debug, Default)]
@@ -207,7 +209,7 @@ impl Source {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let early = self.early.values().next().map(|early| early.deadline);
+        let early = self.waits.first().map(|(deadline, _)| *deadline);
         self.leases.first().map(|(deadline, _)| *deadline).into_iter().chain(early).min()
     }
 
@@ -215,13 +217,12 @@ impl Source {
         while let Some(&(_, id)) = self.leases.first().filter(|(deadline, _)| *deadline <= now) {
             self.end(id, OfferEnd::Expired, out);
         }
-        while let Some(entry) = self.early.first_entry().filter(|entry| entry.get().deadline <= now)
-        {
+        while let Some(&(_, leg)) = self.waits.first().filter(|(deadline, _)| *deadline <= now) {
             let error = ErrorKind::UnknownOffer.because(format!(
                 "the pool has no offer with the ticket's key, and none came within {:?}",
                 limits::OFFER_WAIT
             ));
-            out.send(ToAgent::Refuse { leg: entry.remove_entry().0, error });
+            self.refuse(leg, error, out);
         }
     }
 }
@@ -232,8 +233,9 @@ impl Source {
         if self.served.contains_key(&leg) || self.early.contains_key(&leg) {
             return self.refuse(leg, ErrorKind::Protocol.because("a leg was opened twice"), out);
         }
-        match open.request.read() {
-            Ok(request) => {
+        match open.request.read::<Request>() {
+            Ok(mut request) => {
+                request.direct &= open.direct;
                 self.admit(
                     leg,
                     Early { pool: open.source, request, deadline: now + limits::OFFER_WAIT },
@@ -249,6 +251,7 @@ impl Source {
         let waiting =
             self.early.extract_if(.., |_, early| (early.pool, early.request.key) == (pool, key));
         for (leg, early) in waiting.collect::<Vec<_>>() {
+            self.waits.remove(&(early.deadline, leg));
             self.admit(leg, early, out);
         }
     }
@@ -270,6 +273,7 @@ impl Source {
             return Err(end.refusal());
         }
         let Some((id, offer)) = found else {
+            self.waits.insert((early.deadline, leg));
             self.early.insert(leg, early);
             return Ok(());
         };
@@ -314,7 +318,9 @@ impl Source {
     }
 
     pub fn close(&mut self, leg: LegId, out: &mut Output) {
-        self.early.remove(&leg);
+        if let Some(early) = self.early.remove(&leg) {
+            self.waits.remove(&(early.deadline, leg));
+        }
         if let Some((served, offer)) = self.leg(leg) {
             let id = served.offer;
             offer.legs.remove(&leg);
@@ -325,6 +331,7 @@ impl Source {
 
     pub fn forget_legs(&mut self) {
         self.early.clear();
+        self.waits.clear();
     }
 
     pub fn gather(&mut self, leg: LegId, slot: Slot, capacity: usize) -> Option<Job> {
@@ -333,20 +340,27 @@ impl Source {
     }
 
     /// The slot's description, unless the offer or the leg ended during the copy.
-    pub fn gathered(
+    pub fn vouch(
         &mut self,
-        gather: Gather,
+        gather: &Gather,
         same_agent: bool,
         checksum: Result<u64>,
         out: &mut Output,
     ) -> Option<Chunk> {
-        let Gather { offer, leg, spans, len, payload } = gather;
-        self.offers.get_mut(&offer)?.gate.leave();
-        self.settle(offer, out);
+        let &Gather { leg, ref spans, len, payload, .. } = gather;
         // A leg that has no copy running is another one, under an id that the agent used again.
-        self.served.get_mut(&leg).filter(|served| same_agent && served.gathering > 0)?.gathering -=
-            1;
+        let served = self.served.get_mut(&leg).filter(|it| same_agent && it.gathering > 0)?;
+        served.gathering -= 1;
         let checksum = checksum.map_err(|error| self.refuse(leg, error, out)).ok()?;
-        Some(Chunk { len, payload, contents: Payload::new(&Contents { spans, checksum }) })
+        let contents = Payload::new(&Contents { spans: spans.clone(), checksum });
+        Some(Chunk { len, payload, contents })
+    }
+
+    /// A gather has left the offer's gate.
+    pub fn leave(&mut self, id: OfferId, out: &mut Output) {
+        if let Some(offer) = self.offers.get_mut(&id) {
+            offer.gate.leave();
+            self.settle(id, out);
+        }
     }
 }

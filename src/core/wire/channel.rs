@@ -44,9 +44,9 @@ pub enum Cipher {
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TrafficKey {
+    /// The application traffic secret, from which this key and those after it are derived.
     #[serde(with = "serde_bytes")]
-    pub key: Vec<u8>,
-    pub iv: [u8; 12],
+    pub secret: Vec<u8>,
     /// The number of the next record.
     pub sequence: u64,
 }

@@ -10,7 +10,8 @@ use crate::error::{ErrorKind, Result};
 use crate::geometry::{Shard, Span, Spec, Want, Whereabouts};
 use crate::wire::ticket::Key;
 
-/// The two libraries never shake hands, so each payload starts with its version.
+/// Each payload starts with the oldest version in which its message exists. A library may send a newer
+/// one only on a channel, whose [version](super::channel::Connection::version) both workers speak.
 const VERSION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

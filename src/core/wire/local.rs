@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Connection, Report};
 use super::leg::Payload;
-use super::{ChannelId, LegId, PoolId, RequestId, SegmentId};
-use crate::engine::OfferEnd;
+use super::{ChannelId, LegId, OfferEnd, PoolId, RequestId, SegmentId};
 use crate::error::{Error, ErrorKind};
 
 /// How two agents move bytes.

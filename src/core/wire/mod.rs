@@ -6,12 +6,15 @@
 
 pub mod channel;
 pub mod codec;
+mod end;
+pub mod frame;
 mod hello;
 pub mod leg;
 pub mod local;
 pub mod socket;
 pub mod ticket;
 
+pub use end::OfferEnd;
 pub use hello::Hello;
 
 /// Declares ids that cannot be mixed up with one another.

@@ -4,6 +4,7 @@
 //! as it was. So any number of lines fold into one, and crc-fast takes the CRC of that.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use crc_fast::{CrcAlgorithm, Digest};
 
@@ -24,20 +25,23 @@ const fn power_of_x(exponent: usize) -> u64 {
 /// What moves the two words of 16 bytes one line on. With reversed bits, a product gains one x.
 const FACTORS: [u64; 2] = [power_of_x(8 * LINE + 63), power_of_x(8 * LINE - 1)];
 
-pub(super) struct Fold {
+/// With `WIDE`, one instruction multiplies the whole line.
+pub(super) struct Fold<const WIDE: bool> {
     line: [__m128i; 4],
+    /// Takes the place of `line` with `WIDE`.
+    wide: __m512i,
     /// The CRC so far, which the first line takes in.
     carry: __m128i,
 }
 
-impl Fold {
+impl<const WIDE: bool> Fold<WIDE> {
     /// Goes on from `digest`.
     #[inline(always)]
     pub fn new(digest: &Digest) -> Self {
-        // SAFETY: every x86-64 processor has SSE2.
+        // SAFETY: every x86-64 processor has SSE2, and a vector may be all zeros.
         unsafe {
             let carry = _mm_set_epi64x(0, digest.get_state() as i64);
-            Self { line: [_mm_setzero_si128(); 4], carry }
+            Self { line: [_mm_setzero_si128(); 4], wide: std::mem::zeroed(), carry }
         }
     }
 
@@ -45,19 +49,32 @@ impl Fold {
     #[inline(always)]
     pub fn finish(self) -> Digest {
         let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc64Nvme, 0);
-        // SAFETY: both types are 64 plain bytes.
-        digest.update(&unsafe { std::mem::transmute::<[__m128i; 4], [u8; LINE]>(self.line) });
+        // SAFETY: all three types are 64 plain bytes.
+        let line: [u8; LINE] =
+            unsafe { if WIDE { transmute(self.wide) } else { transmute(self.line) } };
+        digest.update(&line);
         digest
     }
 }
 
-impl Observer for Fold {
-    /// The processor must also have PCLMULQDQ.
+impl<const WIDE: bool> Observer for Fold<WIDE> {
+    /// The processor must also have PCLMULQDQ, and with `WIDE` VPCLMULQDQ and AVX-512.
     #[inline(always)]
     unsafe fn observe(&mut self, line: *const u8) {
         // SAFETY: the caller vouches for the line and the instruction.
         unsafe {
             let factors = _mm_set_epi64x(FACTORS[1] as i64, FACTORS[0] as i64);
+            if WIDE {
+                const XOR_OF_THREE: i32 = 0x96;
+                let factors = _mm512_broadcast_i32x4(factors);
+                let low = _mm512_clmulepi64_epi128::<0x00>(self.wide, factors);
+                let high = _mm512_clmulepi64_epi128::<0x11>(self.wide, factors);
+                let carry = _mm512_zextsi128_si512(self.carry);
+                let next = _mm512_xor_si512(_mm512_loadu_si512(line.cast()), carry);
+                self.wide = _mm512_ternarylogic_epi64::<XOR_OF_THREE>(low, high, next);
+                self.carry = _mm_setzero_si128();
+                return;
+            }
             for (index, folded) in self.line.iter_mut().enumerate() {
                 let low = _mm_clmulepi64_si128::<0x00>(*folded, factors);
                 let high = _mm_clmulepi64_si128::<0x11>(*folded, factors);

@@ -6,10 +6,14 @@
 #[cfg(target_arch = "x86_64")]
 mod fold;
 mod lanes;
+mod runs;
 mod transpose;
+mod vectors;
 mod walk;
 
 use self::lanes::{Observer, PREFETCH_BYTES, copy_run};
+pub use self::runs::{Run, checksum_runs, long_runs};
+use self::vectors::{Vectorised, dispatch};
 use self::walk::{Patch, Walk};
 use super::checksum::Hasher;
 use super::{Checksum, Direction, Tile};
@@ -33,27 +37,8 @@ pub unsafe fn copy_host(
     slot: usize,
     checksum: Checksum,
 ) -> u64 {
-    let job = Job { direction, tiles, tables, slot, checksum };
-    // SAFETY: the caller vouches for the memory, and each instruction set is detected before use.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if has_avx512() {
-            return job.run_avx512();
-        } else if has_avx2() {
-            return job.run_avx2();
-        }
-        job.run::<false>()
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq")
-}
-
-#[cfg(target_arch = "x86_64")]
-fn has_avx512() -> bool {
-    has_avx2() && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
+    // SAFETY: the caller vouches for the memory.
+    unsafe { dispatch(&Job { direction, tiles, tables, slot, checksum }) }
 }
 
 /// The arguments of [`copy_host`], whose obligations every method here shares.
@@ -65,39 +50,26 @@ struct Job<'a> {
     checksum: Checksum,
 }
 
-impl Job<'_> {
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx512f,avx512dq,pclmulqdq")]
-    unsafe fn run_avx512(&self) -> u64 {
-        // SAFETY: the caller's obligations, and the instructions are enabled.
-        unsafe { self.run::<true>() }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,pclmulqdq")]
-    unsafe fn run_avx2(&self) -> u64 {
-        // SAFETY: the caller's obligations, and the instructions are enabled.
-        unsafe { self.run::<true>() }
-    }
-
-    /// `FOLDS` says that the processor has carry-less multiplication.
+impl Vectorised for Job<'_> {
     #[inline(always)]
-    unsafe fn run<const FOLDS: bool>(&self) -> u64 {
+    unsafe fn run<const FOLDS: bool, const WIDE: bool>(&self) -> u64 {
         let mut hasher = Hasher::new(self.checksum);
         for tile in self.tiles.iter().filter(|tile| tile.bytes() > 0) {
             // SAFETY: the caller's obligations.
             unsafe {
                 match self.direction {
-                    Direction::Gather => self.copy_tile::<FOLDS, true>(tile, &mut hasher),
-                    Direction::Scatter => self.copy_tile::<FOLDS, false>(tile, &mut hasher),
+                    Direction::Gather => self.copy_tile::<FOLDS, WIDE, true>(tile, &mut hasher),
+                    Direction::Scatter => self.copy_tile::<FOLDS, WIDE, false>(tile, &mut hasher),
                 }
             }
         }
         hasher.finish()
     }
+}
 
+impl Job<'_> {
     #[inline(always)]
-    unsafe fn copy_tile<const FOLDS: bool, const GATHER: bool>(
+    unsafe fn copy_tile<const FOLDS: bool, const WIDE: bool, const GATHER: bool>(
         &self,
         tile: &Tile,
         hasher: &mut Hasher,
@@ -105,7 +77,7 @@ impl Job<'_> {
         let walk = Walk::new(tile, &self.tables[tile.table]);
         #[cfg(target_arch = "x86_64")]
         if let (Hasher::Crc(digest), true) = (&mut *hasher, FOLDS && walk.is_line_by_line()) {
-            let mut fold = fold::Fold::new(digest);
+            let mut fold = fold::Fold::<WIDE>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.
             unsafe { self.copy_patches::<GATHER>(tile, walk, &mut fold, None) };
             *digest = fold.finish();
@@ -245,23 +217,17 @@ mod tests {
     /// `copy_host` runs only the widest set that the processor has.
     #[test]
     fn narrower_instruction_sets_copy_and_sum_alike() {
-        let mut runs: Vec<fn(&Job) -> u64> = Vec::new();
-        // SAFETY: a case's tiles are within its memory.
-        runs.push(|job| unsafe { job.run::<false>() });
-        #[cfg(target_arch = "x86_64")]
-        if has_avx2() {
-            // SAFETY: as above, and AVX2 was detected.
-            runs.push(|job| unsafe { job.run_avx2() });
-        }
         for seed in 0..200 {
             let case = Case::random(seed);
             let algorithm = [Algorithm::Sum, Algorithm::Crc][seed as usize % 2];
             let checksum = Checksum { algorithm, seed };
             for direction in [Direction::Gather, Direction::Scatter] {
                 let expected = case.on_cpu(direction, checksum);
-                for run in &runs {
+                for run in vectors::Set::available() {
                     let got = case.in_host_memory(|tiles, slot| {
-                        run(&Job { direction, tiles, tables: &case.tables, slot, checksum })
+                        let job = Job { direction, tiles, tables: &case.tables, slot, checksum };
+                        // SAFETY: a case's tiles are within its memory.
+                        unsafe { run.on(&job) }
                     });
                     assert!(got == expected, "seed {seed}, {direction:?}");
                 }

@@ -10,10 +10,8 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::MutexGuard;
 
-use super::chores::Chore;
 use super::copier;
-use super::segment::{Announced, Mapping};
-use super::shared::{Link, Shared, State};
+use crate::client::state::{Announced, Chore, Guard, Link, Mapping, Shared, State};
 use kvferry_core::error::{Error, ErrorKind, Result};
 use kvferry_core::fork::Socket;
 use kvferry_core::limits::{HEARTBEAT, SILENCE};
@@ -27,9 +25,7 @@ const RECONNECT: Duration = Duration::from_millis(100);
 /// How long a closing client tries to hand its last releases to an agent that reads slowly.
 const LINGER: Duration = Duration::from_secs(1);
 
-type Guard<'a> = MutexGuard<'a, State>;
-
-pub(super) fn run(shared: &Shared) {
+pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
     while !state.closed {
         let error = match Socket::connect(&shared.path) {
@@ -43,6 +39,7 @@ pub(super) fn run(shared: &Shared) {
             state.end_all(error.clone());
         }
         state.link = None;
+        state.channels.clear();
         state.engine.disconnected(Instant::now());
         let State { segments, chores, answers, .. } = &mut *state;
         segments.drain().for_each(|(_, mapping)| chores.retire(mapping));
@@ -136,6 +133,8 @@ impl<'a> Connection<'a> {
             if let Some(link) = state.link.as_mut().filter(|_| now >= self.beat) {
                 link.outgoing.push(&ToAgent::Heartbeat, None);
                 self.beat = now + HEARTBEAT;
+                let State { channels, engine, .. } = &mut **state;
+                channels.tick(now, engine);
             }
             let busy = self.copy(state);
 
@@ -176,6 +175,8 @@ impl<'a> Connection<'a> {
             if !state.closed {
                 tracing::warn!(%error, "lost the agent");
                 state.end_all(error.clone());
+                // The peers hear why from their own agents, which know more than we do.
+                state.channels.clear();
             }
             self.leaving = Some((error, Instant::now()));
         }
@@ -212,7 +213,13 @@ impl<'a> Connection<'a> {
                     state.answers.push((pool, outcome));
                     state.take_answers()?;
                 }
-                message => state.engine.handle(Instant::now(), message),
+                ToWorker::Connection(connection) => {
+                    state.connect(&connection, self.incoming.fds.pop_front());
+                }
+                message => {
+                    let State { channels, engine, .. } = &mut **state;
+                    channels.handle(Instant::now(), message, engine);
+                }
             }
         }
         state.take_answers()

@@ -1,5 +1,14 @@
 //! The state that a client's handles and threads share.
 
+mod chores;
+mod copiers;
+mod outcomes;
+mod registry;
+mod segment;
+mod steps;
+mod watch;
+mod wires;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,17 +16,20 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::chores::{self, Chores};
-use super::copier::Copiers;
-use super::fences::{self, Gated};
-use super::offer::Ending;
-use super::pull::Progress;
-use super::registry::{Answer, Registration};
-use super::segment::Mapping;
-use super::watch::Watch;
-use super::{copier, reactor};
+pub use self::chores::Chore;
+use self::chores::Chores;
+pub use self::copiers::{Copiers, Loan};
+pub use self::outcomes::{Ending, Outcome, Progress};
+use self::registry::Answer;
+pub use self::registry::Registration;
+pub use self::segment::{Announced, Mapping, Segment};
+pub use self::steps::Gated;
+pub use self::watch::Watch;
+use self::wires::Wires;
+pub use self::wires::{Post, Wire};
+use kvferry_core::channels::Channels;
 use kvferry_core::copy::Fence;
 use kvferry_core::engine::{Engine, Event, OfferId, PullId};
 use kvferry_core::error::{Error, ErrorKind, Result, ensure};
@@ -26,10 +38,9 @@ use kvferry_core::wire::socket::Outgoing;
 use kvferry_core::wire::ticket::random;
 use kvferry_core::wire::{PoolId, SegmentId};
 
-/// The answer to a call that waits for the agent.
-pub(super) type Outcome = Watch<Option<Result<()>>>;
+pub type Guard<'a> = MutexGuard<'a, State>;
 
-pub(super) struct Shared {
+pub struct Shared {
     pub path: PathBuf,
     pub state: Mutex<State>,
     /// The first connection's outcome.
@@ -43,13 +54,15 @@ pub(super) struct Shared {
     /// Wakes the thread that does chores.
     pub chores: Condvar,
     pub copiers: Copiers,
-    has_gpu_threads: Mutex<bool>,
+    pub has_gpu_threads: Mutex<bool>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
     generation: u64,
 }
 
-pub(super) struct State {
+pub struct State {
     pub engine: Engine,
+    pub channels: Channels,
+    pub wires: Wires,
     pub link: Option<Link>,
     pub segments: HashMap<SegmentId, Arc<Mapping>>,
     pub pools: HashMap<PoolId, Registration>,
@@ -66,15 +79,17 @@ pub(super) struct State {
     pub closed: bool,
 }
 
-pub(super) struct Link {
+pub struct Link {
     pub socket: Arc<Socket>,
     pub outgoing: Outgoing,
 }
 
 impl Shared {
-    pub fn start(path: &Path) -> Result<Arc<Self>> {
+    pub fn new(path: &Path, network_threads: usize) -> Result<Self> {
         let state = State {
             engine: Engine::new(u64::from_le_bytes(random())),
+            channels: Channels::default(),
+            wires: Wires::new(network_threads).map_err(|cause| exhausted("a descriptor", cause))?,
             link: None,
             segments: HashMap::new(),
             pools: HashMap::new(),
@@ -88,7 +103,7 @@ impl Shared {
             closed: false,
         };
         let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let shared = Arc::new(Self {
+        Ok(Self {
             path: std::path::absolute(path).unwrap_or_else(|_| path.into()),
             state: Mutex::new(state),
             connected: Outcome::default(),
@@ -100,30 +115,7 @@ impl Shared {
             has_gpu_threads: Mutex::new(false),
             threads: Mutex::default(),
             generation: fork::generation(),
-        });
-        let started = shared.spawn("kvferry", reactor::run);
-        started
-            .and_then(|()| shared.spawn("kvferry-chores", chores::run))
-            .and_then(|()| copier::spawn(&shared, copier::host_threads()))
-            .inspect_err(|_| shared.close())?;
-        Ok(shared)
-    }
-
-    pub fn start_gpu_threads(self: &Arc<Self>) -> Result<()> {
-        let mut started = self.has_gpu_threads.lock();
-        if !*started {
-            copier::spawn(self, copier::DEVICE_THREADS)?;
-            self.spawn("kvferry-fences", fences::run)?;
-            *started = true;
-        }
-        Ok(())
-    }
-
-    pub fn spawn(self: &Arc<Self>, name: &str, run: fn(&Self)) -> Result<()> {
-        let shared = self.clone();
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || run(&shared));
-        self.threads.lock().push(thread.map_err(|cause| exhausted("a thread", cause))?);
-        Ok(())
+        })
     }
 
     /// A forked child has neither the threads nor the socket, and may have inherited a held lock.
@@ -148,10 +140,10 @@ impl Shared {
     /// Messages go out before callers hear of endings, so that a worker which exits as soon as its pull
     /// succeeds has still released it.
     pub fn publish(&self, state: &mut State) {
-        while let Some(message) = state.engine.poll_message() {
-            if let Some(link) = &mut state.link {
-                link.outgoing.push(&message, None);
-            }
+        state.sort_messages();
+        // A caller that waits for news goes before the other worker, which then only hears of its end.
+        if !state.engine.has_events() {
+            state.tell_workers();
         }
         // The reactor learns of a broken socket by reading it, and retries a full one.
         let stuck =
@@ -159,6 +151,7 @@ impl Shared {
         while let Some(event) = state.engine.poll_event() {
             state.announce(event);
         }
+        state.tell_workers();
         if !state.fences.is_empty() {
             self.fences.notify_one();
         }
@@ -172,32 +165,6 @@ impl Shared {
             let _ = self.wake.write(1);
         }
     }
-
-    pub fn close(&self) {
-        let closing = self.with(|state| {
-            state.closed = true;
-            state.end_all(ErrorKind::Closed.because("the client was closed"));
-        });
-        if closing.is_ok() {
-            for threads in [&self.jobs, &self.fences, &self.chores] {
-                threads.notify_all();
-            }
-            // The lock makes a second closer wait for the first.
-            let mut threads = self.threads.lock();
-            let others = threads
-                .drain(..)
-                .filter(|thread| thread.thread().id() != std::thread::current().id());
-            others.for_each(|thread| drop(thread.join()));
-            drop(threads);
-            let pools = std::mem::take(&mut self.state.lock().pools);
-            for id in pools.keys() {
-                self.state.lock().engine.remove_pool(Instant::now(), *id);
-            }
-            let chores = std::mem::take(&mut self.state.lock().chores);
-            drop(chores);
-            self.copiers.clear();
-        }
-    }
 }
 
 impl State {
@@ -205,6 +172,20 @@ impl State {
     pub fn end_all(&mut self, error: Error) {
         self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));
         self.engine.end_all(Instant::now(), error);
+    }
+
+    /// Queues each of the engine's messages for the agent or for a channel.
+    pub fn sort_messages(&mut self) {
+        let now = Instant::now();
+        while let Some(message) = self.channels.poll_message(now, &mut self.engine) {
+            if let Some(link) = &mut self.link {
+                link.outgoing.push(&message, None);
+            }
+        }
+    }
+
+    fn tell_workers(&mut self) {
+        self.wires.catch_up(&mut self.channels);
     }
 
     fn announce(&mut self, event: Event) {
@@ -237,6 +218,6 @@ impl std::fmt::Debug for Shared {
     }
 }
 
-fn exhausted(what: &str, cause: std::io::Error) -> Error {
+pub fn exhausted(what: &str, cause: std::io::Error) -> Error {
     ErrorKind::Limit.because(format!("cannot create {what}: {cause}; raise this process's limits"))
 }

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use kvferry_core::error::{Error, ErrorKind, Result};
 
 #[derive(Debug, Default)]
-pub(super) struct Watch<T> {
+pub struct Watch<T> {
     value: Mutex<T>,
     threads: Condvar,
     tasks: Notify,

@@ -9,7 +9,7 @@ use kvferry_core::error::{ErrorKind, Result, ensure};
 use kvferry_core::wire::local::{Gpu, Memory};
 
 /// A segment as the agent describes it.
-pub(super) struct Announced {
+pub struct Announced {
     pub memory: Memory,
     pub fd: Option<OwnedFd>,
     pub gpu: Option<Gpu>,
@@ -18,10 +18,10 @@ pub(super) struct Announced {
 }
 
 /// Empty while the segment is being mapped.
-pub(super) type Mapping = OnceLock<Result<Segment>>;
+pub type Mapping = OnceLock<Result<Segment>>;
 
 #[derive(Debug)]
-pub(super) struct Segment {
+pub struct Segment {
     storage: Storage,
     slots: u32,
     slot_len: usize,

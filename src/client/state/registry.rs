@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::chores::Chore;
-use super::shared::{Outcome, State};
+use super::{Outcome, State};
 use crate::{DeviceStorage, HostStorage};
 use kvferry_core::cuda;
 use kvferry_core::error::{ErrorKind, Result};
@@ -14,9 +14,9 @@ use kvferry_core::wire::local::{Gpu, Memory, ToAgent};
 use kvferry_core::wire::{PoolId, SegmentId};
 
 /// The pool's send slots, and whether it can take the direct path.
-pub(super) type Answer = Result<(SegmentId, bool)>;
+pub type Answer = Result<(SegmentId, bool)>;
 
-pub(super) struct Registration {
+pub struct Registration {
     layout: Arc<Layout>,
     /// For the direct path, how the agent reaches each of the layout's regions.
     shares: Vec<Memory>,

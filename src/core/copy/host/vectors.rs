@@ -1,0 +1,85 @@
+//! Compiles a loop once for each instruction set, and picks the widest that the processor has.
+
+pub(super) trait Vectorised {
+    /// `FOLDS` says that the processor has carry-less multiplication, and `WIDE` that it has it for a
+    /// whole line at once. Implementations are `#[inline(always)]`, to take on their caller's set.
+    unsafe fn run<const FOLDS: bool, const WIDE: bool>(&self) -> u64;
+}
+
+/// # Safety
+/// As for the work's own `run`.
+pub(super) unsafe fn dispatch(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations.
+    unsafe { Set::available().next().expect("the baseline always is").on(work) }
+}
+
+/// A set that has been detected.
+#[derive(Clone, Copy)]
+pub(super) struct Set(Kind);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    #[cfg(target_arch = "x86_64")]
+    Vpclmul,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Baseline,
+}
+
+impl Set {
+    /// The widest comes first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let wide = {
+            let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq");
+            let avx512 =
+                avx2 && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+            let vpclmul = avx512 && is_x86_feature_detected!("vpclmulqdq");
+            [(vpclmul, Kind::Vpclmul), (avx512, Kind::Avx512), (avx2, Kind::Avx2)]
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let wide = [];
+        let all = wide.into_iter().chain([(true, Kind::Baseline)]);
+        all.filter_map(|(detected, kind)| detected.then_some(Self(kind)))
+    }
+
+    /// # Safety
+    /// As for the work's own `run`.
+    pub unsafe fn on(self, work: &impl Vectorised) -> u64 {
+        // SAFETY: the caller's obligations, and the set was detected.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Kind::Vpclmul => with_vpclmul(work),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512 => with_avx512(work),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2 => with_avx2(work),
+                Kind::Baseline => work.run::<false, false>(),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512dq,pclmulqdq,vpclmulqdq")]
+unsafe fn with_vpclmul(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations, and the instructions are enabled.
+    unsafe { work.run::<true, true>() }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512dq,pclmulqdq")]
+unsafe fn with_avx512(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations, and the instructions are enabled.
+    unsafe { work.run::<true, false>() }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,pclmulqdq")]
+unsafe fn with_avx2(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations, and the instructions are enabled.
+    unsafe { work.run::<true, false>() }
+}

@@ -1,0 +1,168 @@
+//! TLS 1.3's record layer (RFC 8446, sections 5 and 7), which goes on from the agents' handshake as the
+//! kernel's TLS would. It is here because it works in place, where rustls would copy each byte twice.
+
+use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
+use ring::hkdf;
+
+use super::prefix::DAMAGED;
+use crate::error::{ErrorKind, Result, ensure};
+use crate::wire::channel::{Cipher, TrafficKey};
+
+/// The most plaintext in one record.
+pub(super) const RECORD_BYTES: usize = 1 << 14;
+pub(super) const HEADER_BYTES: usize = 5;
+/// What follows a record's plaintext: its content type, and the tag.
+pub(super) const TRAILER_BYTES: usize = 1 + 16;
+
+/// AES-GCM is good for 2^24.5 full records under one key. The key is changed between two frames once
+/// it has had half of 2^24.
+const RECORDS_PER_KEY: u64 = 1 << 23;
+
+const HANDSHAKE: u8 = 22;
+const APPLICATION_DATA: u8 = 23;
+/// A `KeyUpdate` that asks for none in return.
+const KEY_UPDATE: [u8; 5] = [24, 0, 0, 1, 0];
+pub(super) const KEY_UPDATE_BYTES: usize = HEADER_BYTES + KEY_UPDATE.len() + TRAILER_BYTES;
+
+/// How long a unit of `len` bytes is once it is sealed.
+pub(super) const fn sealed_len(len: usize) -> usize {
+    len + len.div_ceil(RECORD_BYTES) * (HEADER_BYTES + TRAILER_BYTES)
+}
+
+/// The header of a record with `len` bytes of plaintext.
+pub(super) fn header(len: usize) -> [u8; HEADER_BYTES] {
+    let [high, low] = ((len + TRAILER_BYTES) as u16).to_be_bytes();
+    [APPLICATION_DATA, 3, 3, high, low]
+}
+
+/// One direction of a connection.
+pub(super) struct Records {
+    cipher: Cipher,
+    secret: hkdf::Prk,
+    key: LessSafeKey,
+    iv: [u8; 12],
+    sequence: u64,
+}
+
+impl Records {
+    pub fn new(cipher: Cipher, TrafficKey { secret, sequence }: &TrafficKey) -> Self {
+        Self { sequence: *sequence, ..Self::from_secret(cipher, secret) }
+    }
+
+    fn from_secret(cipher: Cipher, secret: &[u8]) -> Self {
+        let (aead, hash) = algorithms(cipher);
+        let secret = hkdf::Prk::new_less_safe(hash, secret);
+        let key = UnboundKey::new(aead, &expand(&secret, "key", aead.key_len()));
+        let key = LessSafeKey::new(key.expect("it has the cipher's length"));
+        let iv = expand(&secret, "iv", 12).try_into().expect("it has that length");
+        Self { cipher, secret, key, iv, sequence: 0 }
+    }
+
+    fn update_key(&mut self) {
+        let len = hkdf::KeyType::len(&algorithms(self.cipher).1);
+        *self = Self::from_secret(self.cipher, &expand(&self.secret, "traffic upd", len));
+    }
+
+    fn next_nonce(&mut self) -> Nonce {
+        let mut nonce = self.iv;
+        nonce[4..].iter_mut().zip(self.sequence.to_be_bytes()).for_each(|(iv, count)| *iv ^= count);
+        self.sequence += 1;
+        Nonce::assume_unique_for_key(nonce)
+    }
+
+    /// Encrypts all of `bytes` but the last in place, and returns the record's trailer. The last byte
+    /// is only borrowed, for the content type, which must follow the plaintext.
+    pub fn seal(&mut self, bytes: &mut [u8]) -> [u8; TRAILER_BYTES] {
+        self.seal_as(APPLICATION_DATA, bytes)
+    }
+
+    fn seal_as(&mut self, content_type: u8, bytes: &mut [u8]) -> [u8; TRAILER_BYTES] {
+        let (len, nonce) = (bytes.len() - 1, self.next_nonce());
+        let borrowed = std::mem::replace(&mut bytes[len], content_type);
+        let tag = self.key.seal_in_place_separate_tag(nonce, Aad::from(header(len)), bytes);
+        let mut trailer = [std::mem::replace(&mut bytes[len], borrowed); TRAILER_BYTES];
+        trailer[1..].copy_from_slice(tag.expect("a record is short").as_ref());
+        trailer
+    }
+
+    /// Appends a unit to `wire`, sealed.
+    pub fn append(&mut self, unit: &[u8], wire: &mut Vec<u8>) {
+        unit.chunks(RECORD_BYTES).for_each(|bytes| self.append_as(APPLICATION_DATA, bytes, wire));
+    }
+
+    fn append_as(&mut self, content_type: u8, bytes: &[u8], wire: &mut Vec<u8>) {
+        wire.extend(header(bytes.len()));
+        let start = wire.len();
+        wire.extend(bytes);
+        wire.push(0);
+        let trailer = self.seal_as(content_type, &mut wire[start..]);
+        wire.pop();
+        wire.extend(trailer);
+    }
+
+    /// Appends a `KeyUpdate` to `wire`, if the key is due for one.
+    pub fn renew(&mut self, wire: &mut Vec<u8>) {
+        if self.sequence >= RECORDS_PER_KEY {
+            self.append_as(HANDSHAKE, &KEY_UPDATE, wire);
+            self.update_key();
+        }
+    }
+
+    /// Whether the record with this header is as long as a `KeyUpdate`, which no prefix is.
+    pub fn is_key_update(first: &[u8]) -> bool {
+        first.starts_with(&header(KEY_UPDATE.len()))
+    }
+
+    pub fn take_key_update(&mut self, wire: &mut [u8]) -> Result<()> {
+        self.open_as(HANDSHAKE, wire, KEY_UPDATE.len())?;
+        ensure!(wire.starts_with(&KEY_UPDATE), Protocol, "a handshake message came out of turn");
+        self.update_key();
+        Ok(())
+    }
+
+    /// Decrypts the sealed unit in `wire`, whose `len` bytes then start it.
+    pub fn open(&mut self, wire: &mut [u8], len: usize) -> Result<()> {
+        self.open_as(APPLICATION_DATA, wire, len)
+    }
+
+    fn open_as(&mut self, content_type: u8, wire: &mut [u8], len: usize) -> Result<()> {
+        let damaged = || ErrorKind::Corrupt.because(DAMAGED);
+        for start in (0..len).step_by(RECORD_BYTES) {
+            let (header, at) = (header(RECORD_BYTES.min(len - start)), sealed_len(start));
+            let end = sealed_len(len.min(start + RECORD_BYTES));
+            if !wire[at..].starts_with(&header) {
+                return Err(damaged());
+            }
+            // The plaintext moves down as it is decrypted, which closes the gaps between records.
+            let (nonce, ciphertext) = (self.next_nonce(), at + HEADER_BYTES - start..);
+            let opened =
+                self.key.open_within(nonce, Aad::from(header), &mut wire[start..end], ciphertext);
+            if opened.map_err(|_| damaged())?.last() != Some(&content_type) {
+                return Err(damaged());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn algorithms(cipher: Cipher) -> (&'static aead::Algorithm, hkdf::Algorithm) {
+    match cipher {
+        Cipher::Aes128Gcm => (&aead::AES_128_GCM, hkdf::HKDF_SHA256),
+        Cipher::Aes256Gcm => (&aead::AES_256_GCM, hkdf::HKDF_SHA384),
+        Cipher::ChaCha20Poly1305 => (&aead::CHACHA20_POLY1305, hkdf::HKDF_SHA256),
+    }
+}
+
+/// `HKDF-Expand-Label`, with no context.
+fn expand(secret: &hkdf::Prk, label: &str, len: usize) -> Vec<u8> {
+    struct Len(usize);
+    impl hkdf::KeyType for Len {
+        fn len(&self) -> usize {
+            self.0
+        }
+    }
+    let lengths = [0, len as u8, ("tls13 ".len() + label.len()) as u8];
+    let (info, mut bytes) = ([&lengths, &b"tls13 "[..], label.as_bytes(), &[0]], vec![0; len]);
+    secret.expand(&info, Len(len)).and_then(|okm| okm.fill(&mut bytes)).expect("it is short");
+    bytes
+}
