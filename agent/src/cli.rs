@@ -5,7 +5,7 @@ use std::io;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{bench, commands, config, doctor, topology, transport};
+use crate::{commands, config, doctor, topology, transport};
 
 /// Moves LLM KV caches from prefill workers to decode workers
 #[derive(Debug, Parser)]
@@ -23,7 +23,7 @@ enum Command {
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]
-    BenchChild(bench::child::Args),
+    BenchChild(commands::bench::ChildArgs),
     #[command(hide = true)]
     GpuTrial(transport::trial::Args),
 }
@@ -62,7 +62,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Command::command(), "kvferry", &mut script);
             Ok(io::Write::write_all(&mut io::stdout(), &script)?)
         }
-        Command::BenchChild(args) => bench::child::run(args),
+        Command::BenchChild(args) => commands::bench::run_child(args),
         Command::GpuTrial(args) => transport::trial::run(args),
     }
 }

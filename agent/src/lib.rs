@@ -1,7 +1,6 @@
 //! The `kvferry` command. Its interface is the command line: these modules are public only for the
 //! Python package, which carries the command, and for tests. Workers link the `kvferry` crate.
 
-mod bench;
 pub mod cli;
 mod commands;
 mod config;

@@ -1,6 +1,6 @@
 """Mooncake and iperf3 as movers for `kvferry bench --peer`.
 
-Answers `ToMover` of agent/src/bench/protocol.rs. The memory belongs to a worker of the benchmark,
+Answers `ToMover` of agent/bench/src/protocol.rs. The memory belongs to a worker of the benchmark,
 which fills and checks it exactly as it does for kvferry; this only maps it and moves the bytes.
 """
 

@@ -16,7 +16,6 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use kvferry::storage::PageSize;
 
-pub(crate) use self::values::display_as_typed;
 pub use self::values::{
     Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice, socket_addr,
 };

@@ -79,7 +79,6 @@ macro_rules! display_as_typed {
         }
     )*};
 }
-pub(crate) use display_as_typed;
 display_as_typed!(TransportChoice, PathChoice, DeviceRingChoice, LogFormat);
 
 /// The address at which other agents reach this one.

@@ -106,7 +106,7 @@ fn every_thread_of_a_grid_runs_once_with_its_own_coordinates() {
 #[test]
 fn the_benchmarks_matrix_product_is_right() {
     const SIDE: usize = 8;
-    let module = parse(include_str!("../../../../../agent/src/bench/child/matmul.ptx")).unwrap();
+    let module = parse(include_str!("../../../../../agent/bench/src/child/matmul.ptx")).unwrap();
     let (a, b) = (|at: usize| at as f32, |at: usize| (at % 5) as f32);
     let c = |at: usize| (0..SIDE).map(|k| a(at / SIDE * SIDE + k) * b(k * SIDE + at % SIDE)).sum();
     let words = |entry: &dyn Fn(usize) -> f32| -> Vec<u64> {

@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 
 use super::overheads::agent_memory;
 use super::{MIB, both, milliseconds, paged, speed};
-use crate::bench::lab::{Lab, SOURCE};
-use crate::bench::protocol::{Pace, Pulled, ToWorker};
-use crate::bench::report::{Figure, median, quantile};
-use crate::bench::shape::Job;
-use crate::bench::workload::{GIB, Workload};
+use crate::lab::{Lab, SOURCE};
+use crate::protocol::{Pace, Pulled, ToWorker};
+use crate::report::{Figure, median, quantile};
+use crate::shape::Job;
+use crate::workload::{GIB, Workload};
 
 const PEERS: usize = 32;
 const PULLS: usize = 1000;

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 use kvferry::{Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions};
 use serde_json::Value;
 
+use super::echo::LoadTls;
 use super::matmul::Multiplier;
 use super::nixl::Nixl;
 use super::{answer, echo, plan};
-use crate::bench::memory::Memory;
-use crate::bench::protocol::{Pace, Pulled, ToWorker, now, sleep_until};
-use crate::bench::shape::{Job, Shape};
+use crate::memory::Memory;
+use crate::protocol::{Pace, Pulled, ToWorker, now, sleep_until};
+use crate::shape::{Job, Shape};
 
 /// Ample for the largest job on a slow network.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -32,7 +33,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn handle(&mut self, request: ToWorker) -> Result<Value> {
+    pub fn handle(&mut self, request: ToWorker, load_tls: LoadTls) -> Result<Value> {
         match request {
             ToWorker::Allocate { bytes, device, shareable, seed } => {
                 let memory = self.memory.insert(Memory::new(bytes, device, shareable)?);
@@ -68,9 +69,9 @@ impl Worker {
                 pull.cancel();
                 answer(now() - began)
             }
-            ToWorker::Echo { identity, ip } => answer(echo::serve(&identity, ip)?),
+            ToWorker::Echo { identity, ip } => answer(echo::serve(load_tls(&identity)?, ip)?),
             ToWorker::Ping { identity, ip, server, count } => {
-                answer(echo::ping(&identity, ip, server, count)?)
+                answer(echo::ping(load_tls(&identity)?, ip, server, count)?)
             }
             ToWorker::Multiply => {
                 self.multiplier = Some(Multiplier::start()?);

@@ -7,16 +7,19 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 
-use super::process::Process;
-use super::protocol::{Pace, Pulled, ToWorker};
-use super::shape::Job;
-use super::site::{Agent, Site, Sites, strings};
-use super::workload::Workload;
-use crate::config::{PathChoice, TransportChoice};
+use crate::choices::{PathChoice, TransportChoice};
+use crate::process::Process;
+use crate::protocol::{Pace, Pulled, ToWorker};
+use crate::shape::Job;
+use crate::site::{Agent, Site, Sites, strings};
+use crate::workload::Workload;
 
 /// The index of the source's site, and that of the sink's.
 pub const SOURCE: usize = 0;
 pub const SINK: usize = 1;
+
+/// Names and values for a process's environment.
+pub type Variables = &'static [(&'static str, &'static str)];
 
 pub struct Lab {
     pub sites: Sites,
@@ -27,6 +30,8 @@ pub struct Lab {
     pub transport: TransportChoice,
     pub path: PathChoice,
     pub device: bool,
+    /// What UCX needs to move GPU memory.
+    pub ucx_for_gpus: Variables,
     pub rounds: usize,
     pub progress: ProgressBar,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use kvferry::{DType, DeviceStorage, HostOptions, HostStorage, Memset, Plane, PoolOptions, Region};
 
-use super::shape::{DIM, ELEMENT, Job, ROW, Shape};
+use crate::shape::{DIM, ELEMENT, Job, ROW, Shape};
 
 /// Stays in the second-level cache between being computed and being copied.
 const CHUNK: usize = 256 << 10;

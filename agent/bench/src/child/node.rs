@@ -1,5 +1,6 @@
 //! Starts a site's agents, and reads its processes' clocks.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::IpAddr;
@@ -15,7 +16,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::answer;
-use crate::bench::protocol::ToNode;
+use crate::process::kvferry;
+use crate::protocol::ToNode;
 
 /// Long enough to load NIXL and CUDA from a cold disk.
 const STARTUP: Duration = Duration::from_secs(60);
@@ -45,7 +47,10 @@ impl Node {
 
     pub fn handle(&mut self, request: ToNode) -> Result<Value> {
         match request {
-            ToNode::Status(socket) => answer(crate::visit::Visit::start(&socket)?.status()?),
+            ToNode::Status(socket) => {
+                let [status, json, flag] = ["status", "--json", "--socket"].map(OsStr::new);
+                answer(kvferry(&[status, json, flag, socket.as_ref()])?)
+            }
             ToNode::Pid => answer(std::process::id()),
             ToNode::Interface(ip) => answer(interface(ip)?),
             ToNode::Identity(files) => {

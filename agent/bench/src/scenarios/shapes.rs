@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::{both, milliseconds, speed};
-use crate::bench::lab::Lab;
-use crate::bench::protocol::{Pace, Pulled, ToWorker};
-use crate::bench::report::{Figure, median};
-use crate::bench::shape::{Order, Shape};
-use crate::bench::workload::{LLAMA_8B, ROOM, Standard, Workload};
+use crate::lab::Lab;
+use crate::protocol::{Pace, Pulled, ToWorker};
+use crate::report::{Figure, median};
+use crate::shape::{Order, Shape};
+use crate::workload::{LLAMA_8B, ROOM, Standard, Workload};
 
 /// Each pair moves as many bytes as `paged-4k`, in Llama 3.1 8B's eight heads.
 pub fn layouts(lab: &Lab) -> Result<Vec<Figure>> {

@@ -7,10 +7,10 @@ use crc_fast::{CrcAlgorithm, checksum};
 use kvferry_core::limits::HOST_SLOT_BYTES;
 
 use super::{one_page, speed};
-use crate::bench::lab::Lab;
-use crate::bench::protocol::{Alone, Pace, ToWorker, now};
-use crate::bench::report::{Figure, median};
-use crate::bench::workload::{ROOM, Standard};
+use crate::lab::Lab;
+use crate::protocol::{Alone, Pace, ToWorker, now};
+use crate::report::{Figure, median};
+use crate::workload::{ROOM, Standard};
 
 const CHECKSUM_SLOTS: usize = 100;
 const PULLS: usize = 4000;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use super::shape::{Job, Run};
+use crate::shape::{Job, Run};
 
 /// For the one process at each site that starts its agents and watches its other processes.
 #[derive(Debug, Serialize, Deserialize)]

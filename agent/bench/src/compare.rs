@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use super::lab::{Lab, Pair};
-use super::protocol::Pulled;
-use super::report::{Comparison, Entry, Outcome, Speed};
-use super::rings::{self, Rings};
-use super::rival::Rival;
-use super::workload::{ROOM, Standard, Workload};
-use crate::config::{PathChoice, TransportChoice};
+use crate::choices::{PathChoice, TransportChoice};
+use crate::lab::{Lab, Pair};
+use crate::protocol::Pulled;
+use crate::report::{Comparison, Entry, Outcome, Speed};
+use crate::rings::{self, Rings};
+use crate::rival::Rival;
+use crate::workload::{ROOM, Standard, Workload};
 
 /// Who runs beside kvferry's first transport.
 pub struct Field {

@@ -3,8 +3,8 @@
 use comfy_table::{CellAlignment, Table};
 use serde::Serialize;
 
-use super::lab::Sample;
-use super::rings::Rings;
+use crate::lab::Sample;
+use crate::rings::Rings;
 
 /// The value below which the share `q` of the values lie, interpolated between neighbours.
 pub fn quantile(values: impl IntoIterator<Item = f64>, q: f64) -> f64 {
@@ -180,7 +180,7 @@ fn add_comparison(comparison: &Comparison, table: &mut Table, notes: &mut Vec<St
     ));
     match &comparison.rings {
         Rings { fallback: Some(why), .. } => {
-            note(format!("Pinned host rings carried the cache: {why}."))
+            note(format!("Pinned host rings carried the cache: {}.", why.detail))
         }
         Rings { ring: "device", device_bytes, .. } => {
             note(format!(

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 
-use super::shape::{Job, Order, ROW, Shape};
+use crate::shape::{Job, Order, ROW, Shape};
 
 pub const GIB: usize = 1 << 30;
 /// Holds the pool of any workload here, which is 1 GiB rounded up to whole blocks.

@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::process::Process;
-use super::protocol::ToNode;
-use crate::config::display_as_typed;
-use crate::identity;
-use crate::protocol::Status;
+use crate::choices::Congestion;
+use crate::process::{Process, kvferry, output_of};
+use crate::protocol::ToNode;
+use crate::status::Status;
 
 /// The hidden subcommand that the benchmark's own processes run.
 const CHILD: &str = "bench-child";
@@ -80,10 +79,7 @@ impl Door {
 
     fn run(&self, line: &str) -> Result<String> {
         let words: Vec<_> = line.split(' ').map(String::from).collect();
-        let output = self.command(&words).output().with_context(|| format!("cannot run {line}"))?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "`{line}` failed: {}", complaint.trim());
-        Ok(String::from_utf8_lossy(&output.stdout).into())
+        output_of(&mut self.command(&words))
     }
 }
 
@@ -139,7 +135,7 @@ impl Site {
 
     fn pair(sides: [(Process, Door, IpAddr); 2]) -> Result<Sites> {
         let dir = tempfile::tempdir()?;
-        identity::create(dir.path())?;
+        kvferry(&["certs".as_ref(), dir.path().as_ref()])?;
         let mut files = Vec::new();
         for name in strings(["ca.crt", "tls.crt", "tls.key"]) {
             let text = std::fs::read_to_string(dir.path().join(&name))?;
@@ -178,16 +174,6 @@ impl Site {
         self.node.call(ToNode::Cpu(pids.into())).ok()
     }
 }
-
-/// Machines differ in their default, which moves the figures by a third.
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Congestion {
-    /// Linux's default
-    Cubic,
-    /// Paces its packets, with a timer that is costly in a virtual machine
-    Bbr,
-}
-display_as_typed!(Congestion);
 
 fn namespaces(congestion: Congestion) -> Result<[(Process, Door, IpAddr); 2]> {
     let root = nix::unistd::geteuid().is_root();

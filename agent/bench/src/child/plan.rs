@@ -12,9 +12,9 @@ use kvferry_core::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
 use kvferry_core::wire::ticket::Ticket;
 use kvferry_core::wire::{PoolId, SegmentId};
 
-use crate::bench::memory::Memory;
-use crate::bench::protocol::Alone;
-use crate::bench::shape::Job;
+use crate::memory::Memory;
+use crate::protocol::Alone;
+use crate::shape::Job;
 
 const WAIT: Duration = Duration::from_secs(60);
 

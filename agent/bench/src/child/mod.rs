@@ -20,6 +20,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::echo::{LoadTls, QuicTls};
+
 /// One of the processes of `kvferry bench`
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -37,7 +39,7 @@ enum Role {
 }
 
 /// Plays the role until the benchmark is over.
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, load_tls: LoadTls) -> Result<()> {
     match args.role {
         Role::Node => {
             // Out of reach of Ctrl-C, it lives to stop its agents and remove its folder. A process
@@ -49,7 +51,11 @@ pub fn run(args: Args) -> Result<()> {
         }
         Role::Worker => {
             set_pdeathsig(Signal::SIGKILL)?;
-            serve(&mut worker::Worker::default(), worker::Worker::handle, worker::Worker::progress)
+            serve(
+                &mut worker::Worker::default(),
+                |worker, request| worker.handle(request, load_tls),
+                worker::Worker::progress,
+            )
         }
         Role::Agent => {
             set_pdeathsig(Signal::SIGKILL)?;
@@ -61,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Answers requests. Between them it calls `progress` for as long as that returns true.
 fn serve<S, R: DeserializeOwned>(
     state: &mut S,
-    handle: fn(&mut S, R) -> Result<Value>,
+    handle: impl Fn(&mut S, R) -> Result<Value>,
     progress: fn(&mut S) -> Result<bool>,
 ) -> Result<()> {
     // UCX logs to standard output, which must not reach the pipe.

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::lab::Pair;
-use crate::protocol::{Fallback, Location, Status};
+use crate::lab::Pair;
+use crate::status::{Fallback, Status, Traffic};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Rings {
-    /// `device`, `pinned_host` or `host`, or `none` on the direct path. If several kinds carried
-    /// bytes, it is the slowest.
+    /// `device`, `pinned_host` or `host`, or `none` if no ring carried bytes: on the direct path,
+    /// and over `tls` and `plain`. If several kinds did, it is the slowest.
     pub ring: &'static str,
     /// Why, for `pinned_host`.
     pub fallback: Option<Fallback>,
@@ -26,18 +26,23 @@ impl Rings {
     /// What was used since the agents' statuses were `before`.
     pub fn of(pair: &Pair, before: &[Status; 2]) -> Result<Self> {
         let after = statuses(pair)?;
-        let carried = |location: &Location| {
-            let bytes = |status: &Status| *{ status.moved_through }.through(*location);
-            before.iter().zip(&after).any(|(before, after)| bytes(after) > bytes(before))
+        let carried = |bytes: fn(&Traffic) -> u64| {
+            let mut agents = before.iter().zip(&after);
+            agents.any(|(before, after)| bytes(&after.moved_through) > bytes(&before.moved_through))
         };
+        let slowest_first = [
+            ("pinned_host", carried(|traffic| traffic.pinned_host)),
+            ("host", carried(|traffic| traffic.host)),
+            ("device", carried(|traffic| traffic.device)),
+        ];
         let ring =
-            [Location::PinnedHost, Location::Host, Location::Device].into_iter().find(carried);
+            slowest_first.iter().find(|(_, carried)| *carried).map_or("none", |(name, _)| name);
         let workers = || after.iter().flat_map(|status| &status.worker_details);
         let fallback =
             workers().flat_map(|worker| &worker.rings).find_map(|ring| ring.fallback.clone());
         Ok(Self {
-            ring: ring.map_or("none", Location::name),
-            fallback: fallback.filter(|_| ring == Some(Location::PinnedHost)),
+            ring: ring,
+            fallback: fallback.filter(|_| ring == "pinned_host"),
             device_bytes: workers().map(|worker| worker.device_bytes()).max().unwrap_or(0),
         })
     }

@@ -5,12 +5,12 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 
 use super::both;
-use crate::bench::lab::{Lab, Needs, Pair, SINK, SOURCE, Worker};
-use crate::bench::protocol::{Pace, ToWorker, now, sleep_until};
-use crate::bench::report::{Figure, median};
-use crate::bench::shape::Shape;
-use crate::bench::site::strings;
-use crate::bench::workload::{GIB, LLAMA_8B, Workload};
+use crate::lab::{Lab, Needs, Pair, SINK, SOURCE, Worker};
+use crate::protocol::{Pace, ToWorker, now, sleep_until};
+use crate::report::{Figure, median};
+use crate::shape::Shape;
+use crate::site::strings;
+use crate::workload::{GIB, LLAMA_8B, Workload};
 
 const BYTES_PER_SECOND: f64 = 10e9;
 /// Pulls of 268 MB that fill the sink's pool, and at that rate take 0.4 s.

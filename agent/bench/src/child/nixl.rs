@@ -16,9 +16,9 @@ use nixl_sys::{Agent, AgentConfig, NotificationMap, XferDescList, XferOp, XferRe
 use serde_json::Value;
 
 use super::answer;
-use crate::bench::memory::Memory;
-use crate::bench::protocol::{Abilities, Moved, ToMover, now};
-use crate::bench::shape::Run;
+use crate::memory::Memory;
+use crate::protocol::{Abilities, Moved, ToMover, now};
+use crate::shape::Run;
 
 const SETTINGS: [&str; 4] = [
     "progress=thread",

@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 use kvferry::{DeviceStorage, MemoryDescriptor};
 use kvferry_core::cuda::driver::{self, output};
 
-use crate::bench::protocol::now;
+use crate::protocol::now;
 
 /// The matrices' side. One product takes a few milliseconds.
 const SIDE: u32 = 2048;

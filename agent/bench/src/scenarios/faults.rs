@@ -7,10 +7,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{MIB, both, microseconds, milliseconds, one_page, paged};
-use crate::bench::lab::{Lab, Member, Pair, SOURCE};
-use crate::bench::protocol::{Pace, Pulled, ToWorker, now};
-use crate::bench::report::{Figure, median, quantile};
-use crate::bench::workload::Workload;
+use crate::lab::{Lab, Member, Pair, SOURCE};
+use crate::protocol::{Pace, Pulled, ToWorker, now};
+use crate::report::{Figure, median, quantile};
+use crate::workload::Workload;
 
 /// One-page pulls in a round: few enough to end before the frozen peer is given up for dead.
 const PULLS: usize = 200;

@@ -1,11 +1,12 @@
-//! A child process that answers the [protocol](super::protocol).
+//! Child processes: those that answer the [protocol](crate::protocol), and commands run once.
 
 use std::cell::RefCell;
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -67,4 +68,17 @@ impl Drop for Process {
         let _ = child.kill();
         let _ = child.wait();
     }
+}
+
+/// Runs the `kvferry` command that this process is, and returns what it printed.
+pub fn kvferry(arguments: &[&OsStr]) -> Result<String> {
+    output_of(Command::new(std::env::current_exe()?).args(arguments))
+}
+
+/// Runs a command to its end, and returns what it printed.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {}", complaint.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }

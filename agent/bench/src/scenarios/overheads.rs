@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{MIB, both, microseconds, one_page, paged};
-use crate::bench::lab::{Lab, Pair};
-use crate::bench::protocol::{Alone, Pace, Pulled, ToWorker, now};
-use crate::bench::report::{Figure, median, quantile};
+use crate::lab::{Lab, Pair};
+use crate::protocol::{Alone, Pace, Pulled, ToWorker, now};
+use crate::report::{Figure, median, quantile};
 
 /// Pulls, and round trips, in one round.
 const TRIPS: usize = 500;

@@ -6,13 +6,12 @@ use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::lab::{Lab, Needs, SINK, SOURCE, Sample, Worker};
-use super::process::Process;
-use super::protocol::{Abilities, Moved, ToMover, ToWorker};
-use super::shape::Job;
-use super::site::strings;
-use super::workload::{ROOM, Workload};
-use crate::transport::ucx;
+use crate::lab::{Lab, Needs, SINK, SOURCE, Sample, Worker};
+use crate::process::Process;
+use crate::protocol::{Abilities, Moved, ToMover, ToWorker};
+use crate::shape::Job;
+use crate::site::strings;
+use crate::workload::{ROOM, Workload};
 
 /// Short transfers for each setting. The first also makes the connection.
 const TRIALS: usize = 3;
@@ -62,7 +61,7 @@ impl Rival {
                 "UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on".into(),
                 format!("NIXL_UCX_SGL_ENABLE={}", u8::from(sgl)),
             ]);
-            let for_gpus = ucx::FOR_GPUS.iter().filter(|_| lab.device);
+            let for_gpus = lab.ucx_for_gpus.iter().filter(|_| lab.device);
             variables.extend(for_gpus.map(|(name, value)| format!("{name}={value}")));
             let needs = Needs { side, bytes: ROOM, device: lab.device, shareable: false };
             Ok((Worker::start(site, "NIXL worker", needs, &variables)?, None))
