@@ -13,8 +13,11 @@ Row = dict[str, Any]
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 STYLES = {
-    "kvferry": ("#0072b2", "o", "-"),
-    "kvferry quic": ("#56b4e9", "o", "--"),
+    "kvferry": ("#332288", "o", "-"),
+    "kvferry plain": ("#000000", "o", "-"),
+    "kvferry tls": ("#0072b2", "o", "-"),
+    "kvferry tcp": ("#56b4e9", "v", "-"),
+    "kvferry quic": ("#b3dcf5", "v", "--"),
     "nixl write": ("#d55e00", "s", "-"),
     "nixl read": ("#e69f00", "s", "--"),
     "nixl sgl write": ("#882255", "D", "-"),
@@ -95,7 +98,7 @@ def main() -> None:
         print("No chart: it shows the workloads and the sweep, and neither ran.", file=sys.stderr)
         return
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "kvferry", "font.size": 9})
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (draw, chosen) in zip(grid, panels, strict=True):
         draw(axes, chosen)
@@ -110,7 +113,8 @@ def main() -> None:
         f"medians of {first['rounds']} rounds, with the slowest and the fastest"
     )
     handles, names = grid[-1].get_legend_handles_labels()
-    figure.legend(handles, names, loc="outside lower center", ncols=len(names), frameon=False)
+    columns = min(len(names), 5)
+    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(sys.argv[2], metadata={"Date": None})
 
 

@@ -19,6 +19,13 @@ pub enum TransportChoice {
     Plain,
 }
 
+impl TransportChoice {
+    /// Whether the workers may have TCP connections of their own, which `--connections` counts.
+    pub fn has_connections(self) -> bool {
+        matches!(self, Self::Auto | Self::Tls | Self::Plain)
+    }
+}
+
 /// Whether bytes pass through rings. The names are those of `kvferry agent --path`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum PathChoice {

@@ -8,10 +8,12 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kvferry_core::limits::CHANNEL_CONNECTIONS;
 
 use crate::choices::{Congestion, PathChoice, TransportChoice};
 use crate::compare::{Field, Race};
-use crate::lab::{Lab, Variables};
+use crate::lab::{Lab, NAMESPACES, Variables};
+use crate::namespaces::Link;
 use crate::report::{self, Figure, Row};
 use crate::scenarios::Scenario;
 use crate::site::{Host, Site};
@@ -20,9 +22,20 @@ use crate::workload::{Standard, Workload};
 /// Time verified transfers between separate processes, beside NIXL alone
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Run only this workload [default: all three]
+    /// Run only this workload
     #[arg(long, value_name = "NAME", ignore_case = true, conflicts_with = "scenario")]
     workload: Option<Standard>,
+
+    /// What the workloads scenario runs
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        ignore_case = true,
+        default_value = "paged-32k,paged-4k,runs-256",
+        conflicts_with = "workload"
+    )]
+    workloads: Vec<Standard>,
 
     /// What to measure
     #[arg(
@@ -34,7 +47,7 @@ pub struct Args {
     )]
     scenario: Vec<Scenario>,
 
-    /// How bytes move; further transports run beside the first in workloads and sweep
+    /// How bytes move; further transports run beside the first in workloads, sweep and agent-cpu
     #[arg(
         long,
         env = "KVFERRY_TRANSPORT",
@@ -43,6 +56,15 @@ pub struct Args {
         default_value = "auto"
     )]
     transport: Vec<TransportChoice>,
+
+    /// TCP connections for each pair of workers, over tls and plain [default: the agents' own; in delay, 1 and 4]
+    #[arg(
+        long,
+        env = "KVFERRY_CONNECTIONS",
+        value_name = "N",
+        value_parser = clap::value_parser!(u16).range(1..=CHANNEL_CONNECTIONS as i64)
+    )]
+    connections: Option<u16>,
 
     /// Where the pools live
     #[arg(long, ignore_case = true, default_value = "host")]
@@ -112,7 +134,7 @@ enum Memory {
     Device,
 }
 
-/// Measures, and prints the results. If a measurement fails, those before it are still printed.
+/// Measures, and prints the results. If a scenario fails, the others still run and are printed.
 ///
 /// `ucx_for_gpus` are the variables with which the agent has UCX move GPU memory. NIXL alone gets
 /// the same.
@@ -171,7 +193,7 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
     let (sites, network) = match (&args.hosts, &args.agents) {
         (Some(hosts), _) => (Site::hosts(hosts, &args.remote_dir)?, "two hosts"),
         (_, Some(_)) => (Site::loopback()?, "running agents (others on loopback)"),
-        _ if args.namespaces => (Site::namespaces(args.congestion)?, "two namespaces"),
+        _ if args.namespaces => (Site::namespaces(Link::Direct, args.congestion)?, NAMESPACES),
         _ => (Site::loopback()?, "loopback"),
     };
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
@@ -179,7 +201,9 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
         sites,
         network,
         agents: args.agents.clone(),
-        transport: args.transport[0],
+        congestion: args.congestion,
+        transports: args.transport.clone(),
+        connections: args.connections.map(usize::from),
         path: args.path,
         device: args.memory == Memory::Device,
         ucx_for_gpus,
@@ -189,16 +213,15 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
             .with_finish(ProgressFinish::AndClear),
     };
     let field = Field {
-        transports: args.transport[1..].into(),
         baseline: !args.no_baseline,
         nixl_settings: args.nixl_setting.clone(),
         programs: args.peer.clone(),
     };
-    let standard = args.workload.as_ref().map_or(Standard::value_variants(), std::slice::from_ref);
+    let standard = args.workload.as_ref().map_or(&args.workloads[..], std::slice::from_ref);
 
     // Races that follow one another share their processes.
     let mut race = None;
-    for &scenario in &args.scenario {
+    let mut run = |scenario: Scenario| {
         let (name, measure) = scenario.parts();
         lab.announce(format!("{name}: starting"));
         if let Some(measure) = measure {
@@ -207,7 +230,7 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
             rows.extend(
                 figures.into_iter().map(|figure| Row::Figure(Figure { scenario: name, ..figure })),
             );
-            continue;
+            return Ok(());
         }
         let workloads = match scenario {
             Scenario::Sweep => Workload::sweep(),
@@ -221,7 +244,11 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
             let comparison = race.run(name, &workload).map_err(|why| why.context(workload.name))?;
             rows.push(Row::Comparison(comparison.into()));
         }
-    }
+        anyhow::Ok(())
+    };
+    let failures = args.scenario.iter().filter_map(|&scenario| run(scenario).err());
+    let failures: Vec<_> = failures.map(|why| format!("{why:#}")).collect();
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 

@@ -1,18 +1,19 @@
 //! Times kvferry and its rivals on the same workload, taking turns in every round.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 
 use crate::choices::{PathChoice, TransportChoice};
-use crate::lab::{Lab, Pair};
+use crate::lab::{Lab, NAMESPACES, Pair};
 use crate::protocol::Pulled;
-use crate::report::{Comparison, Entry, Outcome, Speed};
+use crate::report::{Comparison, Entry, Outcome, Speed, Standing};
 use crate::rings::{self, Rings};
 use crate::rival::Rival;
 use crate::workload::{ROOM, Standard, Workload};
 
-/// Who runs beside kvferry's first transport.
+/// Who runs beside kvferry.
 pub struct Field {
-    pub transports: Vec<TransportChoice>,
     pub baseline: bool,
     pub nixl_settings: Vec<String>,
     /// Each program's name and command.
@@ -35,6 +36,8 @@ struct Entrant {
 /// One operation of one rival, on one workload.
 struct Lane<'a> {
     name: String,
+    /// The name that its rival's lanes share. All of NIXL's share one.
+    mover: &'a str,
     baseline: bool,
     /// The rival, its setting and whether it writes; or why it is out.
     runner: Result<(&'a Rival, &'a str, bool), String>,
@@ -42,8 +45,7 @@ struct Lane<'a> {
 
 impl<'a> Race<'a> {
     pub fn new(lab: &'a Lab, field: &Field) -> Result<Self> {
-        let transports = std::iter::once(&lab.transport).chain(&field.transports);
-        let ours = transports.map(|&transport| lab.pair_over(ROOM, transport));
+        let ours = lab.transports.iter().map(|&transport| lab.pair_over(ROOM, transport));
         let ours = ours.collect::<Result<Vec<_>>>()?;
         let (_, first) = ours[0].sample(&Standard::Paged4k.workload().shortened())?;
         check_choices(lab, &first)?;
@@ -95,17 +97,27 @@ impl<'a> Race<'a> {
                 entry(format!("kvferry {}", ours.1.transport), None, speed_of(index))
             })
             .collect();
-        let mut baselines = Vec::new();
-        for (index, Lane { name, baseline, runner }) in lanes.into_iter().enumerate() {
+        let (mut baselines, mut best) = (Vec::new(), BTreeMap::new());
+        for (index, Lane { name, mover, baseline, runner }) in lanes.into_iter().enumerate() {
             let samples = rounds.iter().filter_map(|round| round.1[index]);
             others.push(match runner {
-                Ok((_, setting, _)) => entry(name, Some(setting), Speed::of(samples)),
+                Ok((_, setting, _)) => {
+                    let theirs = Speed::of(samples);
+                    let best = best.entry(mover).or_insert(0.0);
+                    *best = theirs.gb_per_s.max(*best);
+                    entry(name, Some(setting), theirs)
+                }
                 Err(not_run) => Entry { name, outcome: Outcome::NotRun { not_run } },
             });
             baselines.extend(others.last().filter(|_| baseline).cloned());
         }
         let rank = |entry: &Entry| entry.ratio().unwrap_or(f64::INFINITY);
         let baseline = baselines.into_iter().min_by(|a, b| rank(a).total_cmp(&rank(b)));
+        let standing = |(index, (_, pulled)): (usize, &(_, Pulled))| {
+            let gb_per_s = speed_of(index).gb_per_s;
+            let ratios = best.iter().map(|(&mover, theirs)| (mover.into(), gb_per_s / theirs));
+            Standing { transport: pulled.transport.clone(), gb_per_s, ratios: ratios.collect() }
+        };
         Ok(Comparison {
             scenario,
             workload: workload.name.clone(),
@@ -113,26 +125,39 @@ impl<'a> Race<'a> {
             page_bytes: workload.run_bytes(),
             memory: if self.lab.device { "device" } else { "host" },
             network: self.lab.network,
+            congestion: (self.lab.network == NAMESPACES).then(|| self.lab.congestion.to_string()),
             transport: pulled.transport.clone(),
             path: pulled.path.clone(),
-            rings: Rings::of(&self.ours[0], &before)?,
+            rings: Rings::of(&self.ours[0], pulled, &before)?,
             speed,
             ratio: baseline.as_ref().and_then(Entry::ratio),
             baseline,
             others,
+            transports: rounds[0].0.iter().enumerate().map(standing).collect(),
         })
     }
 
     fn lanes(&self, workload: &Workload) -> Vec<Lane<'_>> {
         let mut lanes = Vec::new();
         for &Entrant { ref name, baseline, ref rival } in &self.rivals {
+            let mover = if baseline { "nixl" } else { name };
             match rival {
                 Ok(rival) => lanes.extend(rival.operations().into_iter().map(|(name, write)| {
                     let setting = rival.tune(workload, write).map_err(|why| format!("{why:#}"));
-                    Lane { name, baseline, runner: setting.map(|setting| (rival, setting, write)) }
+                    Lane {
+                        name,
+                        mover,
+                        baseline,
+                        runner: setting.map(|setting| (rival, setting, write)),
+                    }
                 })),
                 Err(why) => {
-                    lanes.push(Lane { name: name.clone(), baseline, runner: Err(why.clone()) });
+                    lanes.push(Lane {
+                        name: name.clone(),
+                        mover,
+                        baseline,
+                        runner: Err(why.clone()),
+                    });
                 }
             }
         }
@@ -144,9 +169,9 @@ impl<'a> Race<'a> {
 fn check_choices(lab: &Lab, pulled: &Pulled) -> Result<()> {
     let Pulled { transport, path, .. } = pulled;
     ensure!(
-        lab.transport == TransportChoice::Auto || lab.transport.to_string() == *transport,
+        lab.transport() == TransportChoice::Auto || lab.transport().to_string() == *transport,
         "the agents use {transport}, not {}: restart them, or leave out --transport",
-        lab.transport
+        lab.transport()
     );
     ensure!(
         lab.path == PathChoice::Auto || lab.path.to_string() == *path,

@@ -7,27 +7,37 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
 
-use crate::choices::{PathChoice, TransportChoice};
+use crate::choices::{Congestion, PathChoice, TransportChoice};
+use crate::door::strings;
 use crate::process::Process;
 use crate::protocol::{Pace, Pulled, ToWorker};
 use crate::shape::Job;
-use crate::site::{Agent, Site, Sites, strings};
+use crate::site::{Agent, Site, Sites};
 use crate::workload::Workload;
 
 /// The index of the source's site, and that of the sink's.
 pub const SOURCE: usize = 0;
 pub const SINK: usize = 1;
 
+/// The [network](Lab::network) that the benchmark makes and sets up itself.
+pub const NAMESPACES: &str = "two namespaces";
+
 /// Names and values for a process's environment.
 pub type Variables = &'static [(&'static str, &'static str)];
 
+#[derive(Clone)]
 pub struct Lab {
     pub sites: Sites,
     /// What the sites are, for the report.
     pub network: &'static str,
     /// Agents that are already running, to use in place of new ones.
     pub agents: Option<[PathBuf; 2]>,
-    pub transport: TransportChoice,
+    /// For the namespaces that the benchmark makes.
+    pub congestion: Congestion,
+    /// At least one. A measurement of a single transport takes the first.
+    pub transports: Vec<TransportChoice>,
+    /// TCP connections for each pair of workers, unless the agents are to choose.
+    pub connections: Option<usize>,
     pub path: PathChoice,
     pub device: bool,
     /// What UCX needs to move GPU memory.
@@ -37,19 +47,25 @@ pub struct Lab {
 }
 
 impl Lab {
+    pub fn transport(&self) -> TransportChoice {
+        self.transports[0]
+    }
+
     pub fn agent(&self, side: usize, transport: TransportChoice) -> Result<Rc<Agent>> {
-        let (transport, path) = (transport.to_string(), self.path.to_string());
+        let mut flags =
+            strings(["--transport", &transport.to_string(), "--path", &self.path.to_string()]);
+        if let Some(count) = self.connections.filter(|_| transport.has_connections()) {
+            flags.extend(strings(["--connections", &count.to_string()]));
+        }
         Ok(Rc::new(match &self.agents {
             Some(sockets) => Agent::running_at(&sockets[side])?,
-            None => {
-                self.sites[side].agent(&strings(["--transport", &transport, "--path", &path]))?
-            }
+            None => self.sites[side].agent(&flags)?,
         }))
     }
 
     /// A worker with `bytes` of memory, and an agent of its own.
     pub fn member(&self, side: usize, bytes: usize) -> Result<Member> {
-        self.member_over(side, bytes, self.transport)
+        self.member_over(side, bytes, self.transport())
     }
 
     fn member_over(&self, side: usize, bytes: usize, transport: TransportChoice) -> Result<Member> {
@@ -63,7 +79,7 @@ impl Lab {
     }
 
     pub fn pair(&self, bytes: usize) -> Result<Pair> {
-        self.pair_over(bytes, self.transport)
+        self.pair_over(bytes, self.transport())
     }
 
     pub fn pair_over(&self, bytes: usize, transport: TransportChoice) -> Result<Pair> {
@@ -103,6 +119,8 @@ pub struct Worker {
     pub site: Rc<Site>,
     pub pid: i32,
     pub seed: u64,
+    /// The size of the memory.
+    pub bytes: usize,
     /// Where another process can open the memory.
     pub memory: Option<String>,
 }
@@ -115,7 +133,7 @@ impl Worker {
         let fill = (side == SOURCE).then_some(seed);
         let (pid, memory) =
             process.call(ToWorker::Allocate { bytes, device, shareable, seed: fill })?;
-        Ok(Self { process, site: site.clone(), pid, seed, memory })
+        Ok(Self { process, site: site.clone(), pid, seed, bytes, memory })
     }
 
     pub fn attach(self, agent: Rc<Agent>, direct: bool) -> Result<Member> {
@@ -193,6 +211,14 @@ impl Pair {
         let mut jobs = workload.jobs(self.source.worker.seed, count);
         self.source.offer(&mut jobs, ready)?;
         Ok(jobs)
+    }
+
+    /// Has the source serve bare QUIC, and returns a request for the sink to time `count` round trips.
+    pub fn ping(&self, count: usize) -> Result<ToWorker> {
+        let (source, sink) = (&self.source.worker, &self.sink.worker.site);
+        let echo = ToWorker::Echo { identity: source.site.identity.clone(), ip: source.site.ip };
+        let server = source.process.call(echo)?;
+        Ok(ToWorker::Ping { identity: sink.identity.clone(), ip: sink.ip, server, count })
     }
 
     /// One round: only the time from the `pull` call to its result counts.

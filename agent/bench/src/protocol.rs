@@ -3,6 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,11 @@ pub enum ToNode {
     StopAgent(i32),
     /// The CPU seconds that these processes have used.
     Cpu(Vec<i32>),
+    /// Makes two TUN devices with these names, and delays every packet between them.
+    Relay {
+        devices: [String; 2],
+        one_way: Duration,
+    },
 }
 
 /// For a worker.
@@ -64,8 +70,15 @@ pub enum ToWorker {
     Start(Job),
     /// Whether that pull is still running.
     IsRunning,
+    /// Waits until that pull has its first `layers`.
+    Reach {
+        layers: usize,
+        within: Duration,
+    },
     /// Waits for that pull. Answers with the time, and the kind of its error if it failed.
-    Finish,
+    Finish {
+        within: Option<Duration>,
+    },
     /// Cancels that pull. Answers with the seconds that the call took.
     Cancel,
     /// Plans an offered job as both sides would, with no agent. Answers with [`Alone`].
@@ -175,14 +188,19 @@ impl Pulled {
     pub fn seconds(&self) -> f64 {
         self.ended - self.began
     }
+
+    /// Whether the workers moved the bytes themselves, with no agent and no ring between them.
+    pub fn went_between_workers(&self) -> bool {
+        matches!(&*self.transport, "tls" | "plain")
+    }
 }
 
 /// Seconds on a clock that all processes of one machine share.
 pub fn now() -> f64 {
     let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
-    std::time::Duration::from(time).as_secs_f64()
+    Duration::from(time).as_secs_f64()
 }
 
 pub fn sleep_until(time: f64) {
-    std::thread::sleep(std::time::Duration::from_secs_f64((time - now()).max(0.0)));
+    std::thread::sleep(Duration::from_secs_f64((time - now()).max(0.0)));
 }

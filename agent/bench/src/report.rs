@@ -1,5 +1,7 @@
 //! Results, as JSON and as tables.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use comfy_table::{CellAlignment, Table};
 use serde::Serialize;
 
@@ -70,6 +72,8 @@ pub struct Comparison {
     pub page_bytes: usize,
     pub memory: &'static str,
     pub network: &'static str,
+    /// TCP's congestion control, where the benchmark has set it.
+    pub congestion: Option<String>,
     pub transport: String,
     pub path: String,
     #[serde(flatten)]
@@ -81,6 +85,17 @@ pub struct Comparison {
     /// The fastest of NIXL's entries in `others`.
     pub baseline: Option<Entry>,
     pub others: Vec<Entry>,
+    /// Each of kvferry's transports, the first included.
+    pub transports: Vec<Standing>,
+}
+
+/// One of kvferry's transports against the other movers.
+#[derive(Clone, Debug, Serialize)]
+pub struct Standing {
+    pub transport: String,
+    pub gb_per_s: f64,
+    /// For each mover that ran, this speed over the better of the mover's read and write.
+    pub ratios: BTreeMap<String, f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -144,7 +159,7 @@ pub enum Row {
     Figure(Figure),
 }
 
-/// The rows as text: a table of comparisons with its notes, and a table of figures.
+/// The rows as text: a table of comparisons, one of their ratios, notes, and a table of figures.
 pub fn render(rows: &[Row]) -> String {
     let header =
         ["workload", "moved by", "GB/s", "min - max", "CPU s/GB", "verified", "kvferry is"];
@@ -164,7 +179,34 @@ pub fn render(rows: &[Row]) -> String {
     }
     let shown = |table: Table| (!table.is_empty()).then(|| table.trim_fmt());
     let notes = (!notes.is_empty()).then(|| notes.join("\n"));
-    [shown(speeds), notes, shown(figures)].into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+    [shown(speeds), shown(ratios(rows)), notes, shown(figures)]
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join("\n\n")
+}
+
+/// Each transport's speed over each other mover's.
+fn ratios(rows: &[Row]) -> Table {
+    let comparisons = rows.iter().filter_map(|row| match row {
+        Row::Comparison(comparison) => Some(comparison),
+        Row::Figure(_) => None,
+    });
+    let standings = comparisons.clone().flat_map(|comparison| &comparison.transports);
+    let movers: BTreeSet<_> = standings.flat_map(|standing| standing.ratios.keys()).collect();
+    let titles: Vec<_> = movers.iter().map(|mover| format!("over the best {mover}")).collect();
+    let header: Vec<_> =
+        ["workload", "kvferry", "GB/s"].into_iter().chain(titles.iter().map(|it| &**it)).collect();
+    let mut table = table(&header, 2..header.len());
+    for comparison in comparisons.filter(|_| !movers.is_empty()) {
+        let mut workload = comparison.workload.clone();
+        for Standing { transport, gb_per_s, ratios } in &comparison.transports {
+            let ratio = |&mover| ratios.get(mover).copied().map(times).unwrap_or_default();
+            let start = [std::mem::take(&mut workload), transport.clone(), digits(*gb_per_s)];
+            table.add_row(start.into_iter().chain(movers.iter().map(ratio)));
+        }
+    }
+    table
 }
 
 fn add_comparison(comparison: &Comparison, table: &mut Table, notes: &mut Vec<String>) {
@@ -174,8 +216,10 @@ fn add_comparison(comparison: &Comparison, table: &mut Table, notes: &mut Vec<St
             notes.push(text);
         }
     };
+    let congestion =
+        comparison.congestion.as_ref().map(|name| format!(", {name}")).unwrap_or_default();
     note(format!(
-        "Medians of {} rounds, {memory} memory, {network}. kvferry is timed from the pull call to its result.",
+        "Medians of {} rounds, {memory} memory, {network}{congestion}. kvferry is timed from the pull call to its result.",
         speed.rounds
     ));
     match &comparison.rings {

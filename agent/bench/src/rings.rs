@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::lab::Pair;
+use crate::protocol::Pulled;
 use crate::status::{Fallback, Status, Traffic};
 
 #[derive(Clone, Debug, Serialize)]
@@ -23,12 +24,15 @@ pub fn statuses(pair: &Pair) -> Result<[Status; 2]> {
 }
 
 impl Rings {
-    /// What was used since the agents' statuses were `before`.
-    pub fn of(pair: &Pair, before: &[Status; 2]) -> Result<Self> {
+    /// What pulls like `pulled` have used since the agents' statuses were `before`.
+    pub fn of(pair: &Pair, pulled: &Pulled, before: &[Status; 2]) -> Result<Self> {
         let after = statuses(pair)?;
         let carried = |bytes: fn(&Traffic) -> u64| {
             let mut agents = before.iter().zip(&after);
-            agents.any(|(before, after)| bytes(&after.moved_through) > bytes(&before.moved_through))
+            !pulled.went_between_workers()
+                && agents.any(|(before, after)| {
+                    bytes(&after.moved_through) > bytes(&before.moved_through)
+                })
         };
         let slowest_first = [
             ("pinned_host", carried(|traffic| traffic.pinned_host)),
@@ -41,7 +45,7 @@ impl Rings {
         let fallback =
             workers().flat_map(|worker| &worker.rings).find_map(|ring| ring.fallback.clone());
         Ok(Self {
-            ring: ring,
+            ring,
             fallback: fallback.filter(|_| ring == "pinned_host"),
             device_bytes: workers().map(|worker| worker.device_bytes()).max().unwrap_or(0),
         })

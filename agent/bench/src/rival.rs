@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::door::strings;
 use crate::lab::{Lab, Needs, SINK, SOURCE, Sample, Worker};
 use crate::process::Process;
 use crate::protocol::{Abilities, Moved, ToMover, ToWorker};
 use crate::shape::Job;
-use crate::site::strings;
 use crate::workload::{ROOM, Workload};
 
 /// Short transfers for each setting. The first also makes the connection.

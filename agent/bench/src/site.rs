@@ -2,20 +2,17 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
-use std::process::Command;
 use std::rc::Rc;
 use std::str::FromStr;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::choices::Congestion;
-use crate::process::{Process, kvferry, output_of};
+use crate::door::{Door, strings};
+use crate::namespaces::{self, Link};
+use crate::process::{Process, kvferry};
 use crate::protocol::ToNode;
 use crate::status::Status;
-
-/// The hidden subcommand that the benchmark's own processes run.
-const CHILD: &str = "bench-child";
 
 /// A machine to log in to, and its address on the network under test.
 #[derive(Clone, Debug)]
@@ -36,67 +33,8 @@ impl FromStr for Host {
     }
 }
 
-/// How to run a program at a site.
-#[derive(Clone)]
-enum Door {
-    /// On this machine, behind these words.
-    Prefix(Vec<String>),
-    Ssh {
-        login: String,
-        dir: String,
-    },
-}
-
-impl Door {
-    fn command(&self, words: &[String]) -> Command {
-        let quote = |word: &String| format!("'{}'", word.replace('\'', r"'\''"));
-        let words = match self {
-            Self::Prefix(prefix) => [prefix, words].concat(),
-            Self::Ssh { login, dir } => {
-                let words: Vec<_> = words.iter().map(quote).collect();
-                let line = format!("cd {} && exec {}", quote(dir), words.join(" "));
-                strings(["ssh", "-T", "-o", "BatchMode=yes", "--", login, &line])
-            }
-        };
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
-        command
-    }
-
-    /// Starts one of the benchmark's own processes, with further `NAME=value` variables.
-    fn child(&self, name: &str, role: &str, variables: &[String]) -> Result<Process> {
-        let (binary, inherited) = match self {
-            Self::Prefix(_) => (std::env::current_exe()?.display().to_string(), Vec::new()),
-            Self::Ssh { .. } => ("./kvferry".into(), settings_in_environment()),
-        };
-        // `env` would take a path with `=` in it for a variable.
-        let run = strings(["sh", "-c", r#"exec "$@""#, "sh", &binary, CHILD, role]);
-        Process::spawn(
-            name,
-            self.command(&[&strings(["env"]), &inherited, variables, &run].concat()),
-        )
-    }
-
-    fn run(&self, line: &str) -> Result<String> {
-        let words: Vec<_> = line.split(' ').map(String::from).collect();
-        output_of(&mut self.command(&words))
-    }
-}
-
-/// What a local child would inherit, for one on another host.
-fn settings_in_environment() -> Vec<String> {
-    let all =
-        std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    let ours = |pair: &String| pair.starts_with("KVFERRY_") || pair.starts_with("UCX_");
-    all.filter(ours).filter(|pair| !pair.starts_with("KVFERRY_NIXL_DIR=")).collect()
-}
-
-pub fn strings<const N: usize>(words: [&str; N]) -> Vec<String> {
-    words.map(String::from).into()
-}
-
 pub struct Site {
-    door: Door,
+    pub door: Door,
     node: Process,
     pub ip: IpAddr,
     pub interface: String,
@@ -124,13 +62,8 @@ impl Site {
         Self::pair([side(&hosts[0])?, side(&hosts[1])?])
     }
 
-    /// Two namespaces joined by a veth pair and by nothing else. They have no names, so they vanish
-    /// with their processes however the benchmark ends.
-    pub fn namespaces(congestion: Congestion) -> Result<Sites> {
-        Self::pair(namespaces(congestion).context(
-            "cannot make two network namespaces, which takes iproute2, util-linux, and either root \
-             or unprivileged user namespaces",
-        )?)
+    pub fn namespaces(link: Link, congestion: Congestion) -> Result<Sites> {
+        Self::pair(namespaces::create(link, congestion)?.map(|it| (it.node, it.door, it.ip)))
     }
 
     fn pair(sides: [(Process, Door, IpAddr); 2]) -> Result<Sites> {
@@ -173,47 +106,6 @@ impl Site {
     pub fn cpu(&self, pids: &[i32]) -> Option<f64> {
         self.node.call(ToNode::Cpu(pids.into())).ok()
     }
-}
-
-fn namespaces(congestion: Congestion) -> Result<[(Process, Door, IpAddr); 2]> {
-    let root = nix::unistd::geteuid().is_root();
-    let enter = |pid: i32, which: &[&str]| {
-        let user = if root { &[][..] } else { &["--user", "--preserve-credentials"] };
-        let words = [&["nsenter", "--target", &pid.to_string()], user, which].concat().join(" ");
-        words.split(' ').map(String::from).collect::<Vec<_>>()
-    };
-    let start = |outer: Vec<String>, flags: Vec<String>| {
-        let unshare = [outer, strings(["unshare", "--net", "--mount"]), flags].concat();
-        let node = Door::Prefix(unshare).child("node", "node", &[])?;
-        let pid: i32 = node.call(ToNode::Pid)?;
-        anyhow::Ok((node, Door::Prefix(enter(pid, &["--net", "--mount", "--wd"])), pid))
-    };
-    let first = start(Vec::new(), if root { Vec::new() } else { strings(["--map-root-user"]) })?;
-    let second = start(if root { Vec::new() } else { enter(first.2, &[]) }, Vec::new())?;
-    let peer = second.2;
-    first
-        .1
-        .run(&format!("ip link add kv mtu 9000 type veth peer name kv mtu 9000 netns {peer}"))?;
-
-    let sides = [(first, 1), (second, 2)]
-        .map(|((node, door, _), last)| (node, door, IpAddr::from([10, 74, 70, last])));
-    for (_, door, ip) in &sides {
-        // UCX looks for interfaces in /sys, which shows those of the namespace that mounted it.
-        door.run("mount -t sysfs sysfs /sys")?;
-        door.run(&format!("ip address add {ip}/24 dev kv"))?;
-        door.run("ip link set lo up")?;
-        door.run("ip link set kv up")?;
-        door.run(&format!("ip route replace 10.74.70.0/24 dev kv congctl {congestion}"))?;
-    }
-    // UCX skips an interface whose carrier is not up yet.
-    let deadline = Instant::now() + Duration::from_secs(10);
-    for (_, door, _) in &sides {
-        while !door.run("ip link show kv")?.contains("state UP") {
-            ensure!(Instant::now() < deadline, "the veth pair did not come up");
-            std::thread::sleep(Duration::from_millis(20));
-        }
-    }
-    Ok(sides)
 }
 
 /// An agent, which is stopped on drop if the benchmark started it.

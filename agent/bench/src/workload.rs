@@ -21,7 +21,7 @@ pub const LLAMA_8B: Shape = Shape {
 /// One of the eight ranks of Llama 3.1 70B.
 pub const LLAMA_70B: Shape = Shape { layers: 80, tp_size: 8, ..LLAMA_8B };
 
-/// The three workloads that have names on the command line.
+/// The workloads that have names on the command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Standard {
     /// Llama 3.1 8B, 2,048 tokens: 8,192 pages of 32 KiB
@@ -33,6 +33,9 @@ pub enum Standard {
     /// Llama 3.1 8B, token-major, to one rank of 8, 1,024 tokens: 65,536 runs of 256 B
     #[value(name = "runs-256")]
     Runs256,
+    /// Large pages, as in the sweep: 512 pages of 512 KiB
+    #[value(name = "paged-512k")]
+    Paged512k,
 }
 
 impl Standard {
@@ -44,6 +47,7 @@ impl Standard {
             Self::Runs256 => {
                 Workload::new("runs-256", token_major, Shape { tp_size: 8, ..token_major }, 1024)
             }
+            Self::Paged512k => Workload::of_pages("paged-512k", 512 << 10, 512),
         }
     }
 }
@@ -61,13 +65,18 @@ impl Workload {
         Self { name: name.into(), source, sink, tokens }
     }
 
+    /// `pages` pages of `page` bytes each, between like pools.
+    fn of_pages(name: impl Into<String>, page: usize, pages: usize) -> Self {
+        let shape = Shape { layers: 16, block_tokens: page / ROW, ..LLAMA_70B };
+        Self::new(name, shape, shape, pages / shape.all_planes() * shape.block_tokens)
+    }
+
     /// Pages from 256 B to 2 MiB. Each size moves 128 MiB, or 16,384 pages if that is less.
     pub fn sweep() -> Vec<Self> {
         let sized = |page: usize| {
-            let shape = Shape { layers: 16, block_tokens: page / ROW, ..LLAMA_70B };
             let pages = ((128 << 20) / page).min(16_384);
             let name = format!("pages of {}", ByteSize(page as u64)).replace(".0", "");
-            Self::new(name, shape, shape, pages / shape.all_planes() * shape.block_tokens)
+            Self::of_pages(name, page, pages)
         };
         [256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 2 << 20].map(sized).into()
     }

@@ -5,6 +5,7 @@ mod matmul;
 mod nixl;
 mod node;
 mod plan;
+mod relay;
 mod worker;
 
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! Starts a site's agents, and reads its processes' clocks.
+//! Starts a site's agents, reads its processes' clocks, and delays its link.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::answer;
+use super::{answer, relay};
 use crate::process::kvferry;
 use crate::protocol::ToNode;
 
@@ -67,6 +67,7 @@ impl Node {
                 self.agents.retain(|agent| agent.0.id() as i32 != pid);
                 answer(())
             }
+            ToNode::Relay { devices, one_way } => answer(relay::start(&devices, one_way)?),
             ToNode::Cpu(pids) => answer(pids.into_iter().map(cpu).sum::<Result<f64>>()?),
         }
     }

@@ -58,8 +58,15 @@ impl Worker {
                 answer(self.started.as_ref().is_some_and(|pull| pull.ended().is_none()))
             }
             ToWorker::Alone { job, copies } => answer(plan::time(&job, &self.memory()?, copies)?),
-            ToWorker::Finish => {
-                let outcome = self.started.take().context("no pull is open")?.wait_blocking(None);
+            ToWorker::Reach { layers, within } => {
+                let pull = self.started.as_ref().context("no pull is open")?;
+                pull.wait_layers_blocking(layers, Some(within))?;
+                answer(())
+            }
+            ToWorker::Finish { within } => {
+                let pull = self.started.take().context("no pull is open")?;
+                let outcome = pull.wait_blocking(within);
+                ensure!(pull.ended().is_some(), "the pull has neither succeeded nor failed");
                 answer((now(), outcome.err().map(|error| error.kind().name())))
             }
             ToWorker::Cancel => {

@@ -14,6 +14,10 @@ use crate::workload::Workload;
 
 /// One-page pulls in a round: few enough to end before the frozen peer is given up for dead.
 const PULLS: usize = 200;
+/// Several times the silence after which a process is given up for dead.
+const TO_FAIL: Duration = Duration::from_secs(20);
+/// Ample for the ready layers to arrive, and shorter than that silence.
+const TO_STALL: Duration = Duration::from_secs(2);
 
 type Victim = (&'static str, fn(&Pair) -> i32);
 const SOURCE_WORKER: Victim = ("source worker", |pair| pair.source.worker.pid);
@@ -30,7 +34,7 @@ pub fn faults(lab: &Lab) -> Result<Vec<Figure>> {
             start_endless_pull(&pair, &workload)?;
             let struck = Struck::with(signal, pid(&pair))?;
             let (ended, error): (f64, Option<String>) =
-                pair.sink.worker.process.call(ToWorker::Finish)?;
+                pair.sink.worker.process.call(ToWorker::Finish { within: Some(TO_FAIL) })?;
             let error = error.context("a pull succeeded without its last layer")?;
             figures.push(milliseconds(
                 format!("time to fail, {name} {fate} ({error})"),
@@ -47,6 +51,11 @@ pub fn faults(lab: &Lab) -> Result<Vec<Figure>> {
             let alone = small_pulls(&healthy, &pair.sink)?;
             start_endless_pull(&pair, &workload)?;
             let frozen = Struck::with(Signal::SIGSTOP, pid(&pair))?;
+            // Where the workers move the bytes, a frozen agent stops none of them.
+            if name == SOURCE_AGENT.0 && alone[0].went_between_workers() {
+                let layers = workload.source.layers - 1;
+                pair.sink.worker.process.tell(ToWorker::Reach { layers, within: TO_STALL })?;
+            }
             // What was already on its way arrives meanwhile.
             std::thread::sleep(Duration::from_millis(100));
             let beside = small_pulls(&healthy, &pair.sink)?;

@@ -5,11 +5,11 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 
 use super::both;
+use crate::door::strings;
 use crate::lab::{Lab, Needs, Pair, SINK, SOURCE, Worker};
 use crate::protocol::{Pace, ToWorker, now, sleep_until};
 use crate::report::{Figure, median};
 use crate::shape::Shape;
-use crate::site::strings;
 use crate::workload::{GIB, LLAMA_8B, Workload};
 
 const BYTES_PER_SECOND: f64 = 10e9;

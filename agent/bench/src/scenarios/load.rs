@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::overheads::agent_memory;
+use super::resident::{agent_memory, worker_memory};
 use super::{MIB, both, milliseconds, paged, speed};
 use crate::lab::{Lab, SOURCE};
 use crate::protocol::{Pace, Pulled, ToWorker};
@@ -27,6 +27,8 @@ pub fn fan_in(lab: &Lab) -> Result<Vec<Figure>> {
     pair.sample(&whole)?;
     let memory = both(before, agent_memory("agent memory after ten times the tokens", &pair)?);
 
+    let one_peer = worker_memory("worker memory with one peer", &pair)?;
+
     lab.announce(format!("fan-in: starting {PEERS} peers"));
     let small = Workload { source: paged(LAYERS, 2 * GIB / PEERS, 1).source, ..small };
     let peers = (0..PEERS).map(|_| lab.member(SOURCE, small.source.bytes()));
@@ -50,7 +52,8 @@ pub fn fan_in(lab: &Lab) -> Result<Vec<Figure>> {
     );
     let times =
         both(milliseconds("one pull of 105 MB", short), milliseconds("ten times the tokens", one));
-    Ok([speeds, times, memory].concat())
+    let workers = both(one_peer, worker_memory("worker memory with 32 more", &pair)?);
+    Ok([speeds, times, memory, workers].concat())
 }
 
 /// Pulls of 1 MiB that start after a pull of 4 GB between the same workers, at the same priority.
@@ -77,7 +80,8 @@ pub fn fairness(lab: &Lab) -> Result<Vec<Figure>> {
         sink.worker.process.tell(ToWorker::Start(jobs[0].clone()))?;
         let behind = sink.pull(&jobs[1..], Pace::InTurn(0.0))?;
         let overtook: bool = sink.worker.process.call(ToWorker::IsRunning)?;
-        let (_, error): (f64, Option<String>) = sink.worker.process.call(ToWorker::Finish)?;
+        let (_, error): (f64, Option<String>) =
+            sink.worker.process.call(ToWorker::Finish { within: None })?;
         ensure!(error.is_none(), "the large pull failed: {}", error.unwrap_or_default());
         sink.worker.check(&jobs)?;
         Ok((alone, behind, overtook))

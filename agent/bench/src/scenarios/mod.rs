@@ -1,9 +1,12 @@
-//! Measurements other than the three workloads. Each holds a figure against another of the same run.
+//! Measurements other than the workloads. Each holds a figure against another of the same run.
 
+mod agent_cpu;
+mod delay;
 mod faults;
 mod interference;
 mod load;
 mod overheads;
+mod resident;
 mod shapes;
 mod stages;
 
@@ -17,7 +20,7 @@ use super::workload::{LLAMA_70B, Workload};
 /// What to measure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Scenario {
-    /// The three workloads, beside NIXL alone
+    /// The workloads, beside NIXL alone
     Workloads,
     /// Pages from 256 B to 2 MiB, beside NIXL alone
     Sweep,
@@ -39,6 +42,10 @@ pub enum Scenario {
     Fairness,
     /// How soon pulls fail or cancel when a process dies or freezes, and what others feel of it
     Faults,
+    /// Each agent's share of a core during large pulls, for every transport given
+    AgentCpu,
+    /// A large pull against iperf3, between two new namespaces with 10 ms of round trip
+    Delay,
     /// A matrix-multiply loop while its GPU is drained at 10 GB/s; needs a GPU
     Interference,
 }
@@ -61,6 +68,8 @@ impl Scenario {
             Self::FanIn => ("fan-in", Some(load::fan_in)),
             Self::Fairness => ("fairness", Some(load::fairness)),
             Self::Faults => ("faults", Some(faults::faults)),
+            Self::AgentCpu => ("agent-cpu", Some(agent_cpu::agent_cpu)),
+            Self::Delay => ("delay", Some(delay::delay)),
             Self::Interference => ("interference", Some(interference::interference)),
         }
     }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::resident::{agent_memory, worker_memory};
 use super::{MIB, both, microseconds, one_page, paged};
-use crate::lab::{Lab, Pair};
+use crate::lab::Lab;
 use crate::protocol::{Alone, Pace, Pulled, ToWorker, now};
 use crate::report::{Figure, median, quantile};
 
@@ -64,42 +65,21 @@ pub fn idle(lab: &Lab) -> Result<Vec<Figure>> {
         Figure::new(name, 100.0 * used / (ended - began), "% of a core")
     };
     let first = agent_memory("agent memory besides rings", &pair)?;
+    let worker = worker_memory("worker memory besides pool and rings", &pair)?;
     pair.sample(&large)?;
     let second = agent_memory("the same after 10x pool and request", &pair)?;
-    Ok([[share("agent CPU", 0), share("worker CPU", 1)], both(first, second)].concat())
-}
-
-/// The resident memory of the larger agent, less its shared memory, which is the rings.
-pub fn agent_memory(name: &str, pair: &Pair) -> Result<Figure> {
-    let mut most = 0;
-    for member in [&pair.source, &pair.sink] {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", member.agent.pid))?;
-        let kib = |field: &str| {
-            let line = status.lines().find_map(|line| line.strip_prefix(field));
-            line.and_then(|line| line.trim_end_matches("kB").trim().parse::<u64>().ok())
-                .with_context(|| format!("the agent's status has no {field}"))
-        };
-        most = most.max(kib("RssAnon:")? + kib("RssFile:")?);
-    }
-    Ok(Figure::new(name, most as f64 * 1024.0 / 1e6, "MB"))
+    let workers = both(worker, worker_memory("a worker's after 10x pool and request", &pair)?);
+    Ok([[share("agent CPU", 0), share("worker CPU", 1)], both(first, second), workers].concat())
 }
 
 /// Pulls of one 4 KiB page, one after another, between warm agents.
 pub fn latency(lab: &Lab) -> Result<Vec<Figure>> {
     let workload = one_page();
     let pair = lab.pair(workload.source.bytes())?;
-    let (source, sink) = (&pair.source.worker, &pair.sink.worker);
-    let echo = ToWorker::Echo { identity: source.site.identity.clone(), ip: source.site.ip };
-    let server = source.process.call(echo)?;
-    let ping = ToWorker::Ping {
-        identity: sink.site.identity.clone(),
-        ip: sink.site.ip,
-        server,
-        count: TRIPS,
-    };
+    let ping = pair.ping(TRIPS)?;
     let rounds = lab.repeat("latency", || {
         let pulled = pair.sink.fetch(&pair.offer(&workload, TRIPS, true)?, Pace::InTurn(0.0))?;
-        Ok((sink.process.call::<Vec<f64>>(&ping)?, pulled))
+        Ok((pair.sink.worker.process.call::<Vec<f64>>(&ping)?, pulled))
     })?;
     let figures = [("median", 0.5), ("99th percentile", 0.99)].into_iter().flat_map(|(name, q)| {
         let trips = rounds.iter().flat_map(|round| &round.0).copied();
