@@ -6,6 +6,7 @@ use std::time::Duration;
 use kvferry::{Group, Key, OfferOptions, PoolOptions, PullOptions};
 use pyo3::prelude::*;
 
+use crate::maybe::Maybe;
 use crate::memory::{self, Plane};
 use crate::transfer::{Offer, Pull, tables};
 use crate::{Detached, raise};
@@ -147,15 +148,3 @@ impl Pool {
         py.detach(|| self.0.close());
     }
 }
-
-/// Carries Python's optional arguments into the library's builders.
-pub trait Maybe: Sized {
-    fn maybe<T>(self, value: Option<T>, set: impl FnOnce(Self, T) -> Self) -> Self {
-        match value {
-            Some(value) => set(self, value),
-            None => self,
-        }
-    }
-}
-
-impl<B> Maybe for B {}

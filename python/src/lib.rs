@@ -6,6 +6,7 @@
 mod client;
 mod dlpack;
 mod doorbell;
+mod maybe;
 mod memory;
 mod metadata;
 mod plan;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use kvferry::{Advance, Blocks, ErrorKind, PullStats};
 use pyo3::prelude::*;
 
-use crate::client::Maybe;
 use crate::doorbell::{Doorbell, Watch};
+use crate::maybe::Maybe;
 use crate::{Detached, memory, raise};
 
 pub fn tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Blocks> {

@@ -11,4 +11,5 @@ pub mod fork;
 pub mod geometry;
 pub mod limits;
 pub mod storage;
+mod storage_error;
 pub mod wire;

@@ -9,8 +9,8 @@ use clap::{Args, ValueEnum};
 use kvferry::{Client, DType, Pool, PoolOptions};
 use sha2::{Digest, Sha256};
 
+use crate::config::Config;
 use crate::memory::{Memory, Storage};
-use crate::model::Config;
 
 const ELEMENT: usize = size_of::<f32>();
 

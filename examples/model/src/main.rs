@@ -5,6 +5,7 @@
 mod answer;
 mod cache;
 mod compare;
+mod config;
 mod decode;
 mod memory;
 mod messages;

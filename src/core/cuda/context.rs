@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::devices::{self, FLUSH_WRITES_OPTIONS, MULTIPROCESSOR_COUNT, WRITES_ORDERING};
 use super::driver::{self, Failure, Handle, Status, output};
-use crate::storage::StorageError;
+use crate::storage_error::StorageError;
 
 type Result<T, E = StorageError> = std::result::Result<T, E>;
 

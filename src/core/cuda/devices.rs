@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use super::driver::{self, Failure, Status, output};
-use crate::storage::StorageError;
+use crate::storage_error::StorageError;
 
 /// The kernels are compiled for CUDA 12.0, and a driver takes no PTX newer than itself.
 const OLDEST_DRIVER: i32 = 12_000;

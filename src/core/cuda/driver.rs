@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use crate::error::ErrorKind;
-use crate::storage::StorageError;
+use crate::storage_error::StorageError;
 
 /// A context, stream, event, module or function. Zero is none, or the legacy default stream.
 pub type Handle = usize;

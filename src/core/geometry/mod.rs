@@ -23,7 +23,7 @@ pub(crate) use parts::{Cursor, Part, parts, tiles};
 pub use plane::{DType, Plane, Region};
 pub use route::Want;
 pub(crate) use route::route;
-pub use runs::Whereabouts;
 pub(crate) use runs::runs;
+pub use runs::{Run, Whereabouts};
 pub use shard::Sharding;
 pub use spec::{Kind, Shard, Spec};

@@ -5,7 +5,14 @@ use serde::{Deserialize, Serialize};
 use super::Blocks;
 use super::layout::Layout;
 use super::parts::Part;
-use crate::wire::local::Run;
+
+/// Bytes that are contiguous in both pools, each end given as a region and an offset in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub from: (u32, u64),
+    pub to: (u32, u64),
+    pub len: u64,
+}
 
 /// Where an offer's parts lie in its pool's shared memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

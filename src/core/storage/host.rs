@@ -11,13 +11,13 @@ use nix::sys::mman::MapFlags;
 use nix::sys::stat::fstat;
 use nix::unistd::{SysconfVar, ftruncate, sysconf};
 
-use super::error::os;
 use super::mapping::Mapping;
 use super::options::switch;
 use super::{
     HostOptions, MemType, MemoryDescriptor, Memset, NixlCompatible, PageSize, StorageError,
     StorageKind, check_range, limits, numa, whole_pages,
 };
+use crate::storage_error::os;
 
 /// A file that shrank would kill every process that has it mapped, with SIGBUS.
 const FIXED_SIZE: SealFlag = SealFlag::F_SEAL_SHRINK.union(SealFlag::F_SEAL_GROW);

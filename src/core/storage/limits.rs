@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::StorageError;
-use super::error::os;
+use crate::storage_error::os;
 
 /// Where one version of cgroups keeps its memory accounts.
 struct Accounts {

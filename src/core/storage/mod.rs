@@ -17,7 +17,6 @@
 #![allow(unsafe_code)]
 
 mod device;
-mod error;
 mod host;
 mod limits;
 mod mapping;
@@ -32,7 +31,6 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 pub use device::DeviceStorage;
-pub use error::StorageError;
 pub use host::HostStorage;
 #[cfg(feature = "nixl")]
 pub use nixl::{NixlRegistered, load_nixl, register_with_nixl};
@@ -40,6 +38,8 @@ pub use nixl::{NixlRegistered, load_nixl, register_with_nixl};
 pub use nixl_sys;
 pub use options::{HostOptions, PageSize};
 pub use pinned::PinnedStorage;
+
+pub use crate::storage_error::StorageError;
 
 /// Where a storage's bytes live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

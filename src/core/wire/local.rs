@@ -11,6 +11,7 @@ use super::leg::Payload;
 use super::{ChannelId, LegId, PoolId, RequestId, SegmentId};
 use crate::engine::OfferEnd;
 use crate::error::{Error, ErrorKind};
+pub use crate::geometry::Run;
 
 /// How two agents move bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -292,14 +293,6 @@ pub struct Chunk {
 pub struct Slot {
     pub segment: SegmentId,
     pub index: u32,
-}
-
-/// Bytes that are contiguous in both pools, each end given as a region and an offset in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
-    pub from: (u32, u64),
-    pub to: (u32, u64),
-    pub len: u64,
 }
 
 /// How one process reaches another's memory.

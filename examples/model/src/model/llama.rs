@@ -6,8 +6,8 @@ use candle_nn::ops::softmax_last_dim;
 use candle_nn::rotary_emb::rope;
 use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder, embedding, linear_no_bias, rms_norm};
 
-use super::Config;
 use crate::cache::{Half, Sequence};
+use crate::config::Config;
 
 pub struct Llama {
     embedding: Embedding,

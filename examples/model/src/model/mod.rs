@@ -1,7 +1,6 @@
 //! A Llama chat model from a Hugging Face folder, with chunked prefill and greedy decoding.
 
 mod chat;
-mod config;
 mod llama;
 
 use std::fs;
@@ -15,8 +14,8 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::cache::Sequence;
+use crate::config::Config;
 use chat::Chat;
-pub use config::Config;
 use llama::Llama;
 
 pub struct Model {

@@ -4,23 +4,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{ContextId, Driver, Handle, thread};
+use super::{ContextId, Driver, Handle, Mode, thread};
 use crate::code::{Code, Result, require};
-
-/// A `CUstreamCaptureMode`, of a capture or of a thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Global = 0,
-    ThreadLocal = 1,
-    Relaxed = 2,
-}
-
-impl Mode {
-    pub fn from_number(number: u32) -> Result<Self> {
-        let modes = [Self::Global, Self::ThreadLocal, Self::Relaxed];
-        modes.get(number as usize).copied().ok_or(Code::INVALID_VALUE)
-    }
-}
 
 /// The values of `CUstreamCaptureStatus`.
 const NOT_CAPTURING: u32 = 0;

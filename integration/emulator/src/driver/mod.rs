@@ -5,7 +5,9 @@
 
 mod addresses;
 mod capture;
+mod capture_mode;
 mod context;
+mod context_id;
 mod memory;
 mod queue;
 mod stream;
@@ -15,8 +17,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-pub use capture::Mode;
-pub use context::{ContextId, enter, settle};
+pub use capture_mode::Mode;
+pub use context::{enter, settle};
+pub use context_id::ContextId;
 pub use memory::{Exported, Kind, Region};
 pub use queue::{Health, Mark, Wait};
 pub use stream::Event;
@@ -83,7 +86,7 @@ pub fn initialize() -> Result {
             modules: BTreeMap::new(),
             graphs: Vec::new(),
             memory: memory::Memory::new(settings()),
-            last_handle: context::LAST_CONTEXT,
+            last_handle: context_id::LAST_CONTEXT,
         };
         Process { visible, driver: Mutex::new(driver) }
     });

@@ -4,17 +4,17 @@
 //! that is already open under that name, so opening it first by path needs no `LD_LIBRARY_PATH`.
 
 use std::env;
-use std::error::Error;
 use std::ffi::{CStr, OsStr, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use libloading::os::unix::Library;
 use parking_lot::Mutex;
 
+use super::library::open;
 use super::verbs_alias;
 use crate::storage::StorageError;
 
@@ -71,13 +71,6 @@ fn load() -> Result<PathBuf, String> {
         return Err(format!("nixl-sys cannot see {path:?}: it was called before `load_nixl`"));
     }
     Ok(path)
-}
-
-/// Opens a library for the life of the process.
-pub(super) fn open(path: &Path) -> Result<ManuallyDrop<Library>, String> {
-    // SAFETY: the initialisers of NIXL and its dependencies ask nothing of us, and it is never closed.
-    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
-    library.map(ManuallyDrop::new).map_err(|error| error.source().unwrap_or(&error).to_string())
 }
 
 /// The file that the loader took the C API from, with links resolved.

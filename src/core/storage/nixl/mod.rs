@@ -1,5 +1,6 @@
 //! Registration with NIXL, and finding NIXL in the first place.
 
+mod library;
 mod load;
 mod verbs_alias;
 

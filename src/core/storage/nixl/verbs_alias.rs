@@ -36,7 +36,7 @@ pub(super) fn install(bundled: &Path) -> Result<(), String> {
     let mut file = File::from(file.map_err(|errno| errno.to_string())?);
     file.write_all(&alias_for(bundled)).map_err(|error| error.to_string())?;
     // Never closed: the loader would mistake a later file with this number for the alias.
-    super::load::open(format!("/proc/self/fd/{}", file.into_raw_fd()).as_ref()).map(drop)
+    super::library::open(format!("/proc/self/fd/{}", file.into_raw_fd()).as_ref()).map(drop)
 }
 
 /// An ELF library with no code or symbols, called [`NAME`], that needs `target`.

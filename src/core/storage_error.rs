@@ -1,4 +1,4 @@
-//! Why memory could not be had or used.
+//! Why memory could not be had or used. Both `storage` and `cuda`, which it builds on, report these.
 
 use std::io;
 
@@ -174,7 +174,7 @@ pub enum StorageError {
 }
 
 /// Names the system call that failed: `.map_err(os("mmap", len))`.
-pub(super) fn os(call: &'static str, len: usize) -> impl Fn(Errno) -> StorageError {
+pub(crate) fn os(call: &'static str, len: usize) -> impl Fn(Errno) -> StorageError {
     move |errno| StorageError::Os { call, len, source: errno.into() }
 }
 
