@@ -5,7 +5,8 @@ use std::io;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{bench, commands, config, doctor, topology, transport};
+use crate::planes::one_sided;
+use crate::{bench, commands, config, doctor, topology};
 
 /// Moves LLM KV caches from prefill workers to decode workers
 #[derive(Debug, Parser)]
@@ -25,7 +26,7 @@ enum Command {
     #[command(hide = true)]
     BenchChild(bench::child::Args),
     #[command(hide = true)]
-    GpuTrial(transport::trial::Args),
+    GpuTrial(one_sided::trial::Args),
 }
 
 /// Runs the command, whose name comes first in `args`, and returns its exit status.
@@ -63,6 +64,6 @@ fn run(command: Command) -> anyhow::Result<()> {
             Ok(io::Write::write_all(&mut io::stdout(), &script)?)
         }
         Command::BenchChild(args) => bench::child::run(args),
-        Command::GpuTrial(args) => transport::trial::run(args),
+        Command::GpuTrial(args) => one_sided::trial::run(args),
     }
 }

@@ -4,15 +4,17 @@
 mod bench;
 pub mod cli;
 mod commands;
+mod complaints;
 mod config;
 mod control;
 mod doctor;
 pub mod identity;
 mod metrics;
+mod planes;
 pub mod policy;
 mod probe;
 pub mod protocol;
 mod server;
 mod topology;
-mod transport;
+
 mod visit;

@@ -12,7 +12,7 @@ use super::protocol::{Abilities, Moved, ToMover, ToWorker};
 use super::shape::Job;
 use super::site::strings;
 use super::workload::{ROOM, Workload};
-use crate::transport::ucx;
+use crate::planes::one_sided::ucx;
 
 /// Short transfers for each setting. The first also makes the connection.
 const TRIALS: usize = 3;

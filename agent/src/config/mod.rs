@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
+use kvferry::Transport;
 use kvferry::storage::PageSize;
 
 pub(crate) use self::values::display_as_typed;
@@ -37,7 +38,7 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// UDP address for other agents; port 0 picks a free one [default: 127.0.0.1:7470]
+    /// Address for other agents: UDP, and TCP too for tls and plain; port 0 picks a free one [default: 127.0.0.1:7470]
     #[arg(long, env = "KVFERRY_LISTEN", value_name = "IP:PORT", value_parser = values::socket_addr)]
     pub listen: Option<SocketAddr>,
 
@@ -49,9 +50,19 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR")]
     pub identity: Option<PathBuf>,
 
-    /// How bytes move between agents [default: auto]
-    #[arg(long, env = "KVFERRY_TRANSPORT", ignore_case = true)]
-    pub transport: Option<TransportChoice>,
+    /// How bytes move between nodes: one transport, or a list in order of preference [default: auto]
+    #[arg(
+        long,
+        env = "KVFERRY_TRANSPORT",
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        ignore_case = true
+    )]
+    pub transport: Option<Vec<TransportChoice>>,
+
+    /// TCP connections from a pulling worker to each offering pool, over tls and plain [default: a quarter of the cores, from 1 to 4]
+    #[arg(long, env = "KVFERRY_CONNECTIONS", value_name = "N", value_parser = values::connections)]
+    pub connections: Option<usize>,
 
     /// Whether bytes pass through rings, or go straight between pools [default: auto]
     #[arg(long, env = "KVFERRY_PATH", ignore_case = true)]
@@ -99,14 +110,16 @@ pub struct AgentArgs {
 pub struct Config {
     /// The Unix socket for local workers.
     pub socket: PathBuf,
-    /// The address that QUIC binds. Its port may be 0.
+    /// The address that QUIC binds, and TCP too for `tls` and `plain`. Its port may be 0.
     pub listen: SocketAddr,
     /// What tickets carry in place of the bound address. Always set when `listen` is a wildcard.
     pub advertise: Option<Advertise>,
     /// The folder of PEM files.
     pub identity: PathBuf,
-    /// How bytes move between agents.
-    pub transport: TransportChoice,
+    /// How bytes may move between nodes, best first. There is at least one.
+    pub transports: Vec<Transport>,
+    /// TCP connections in each channel that this agent dials.
+    pub connections: usize,
     /// Whether bytes pass through rings.
     pub path: PathChoice,
     /// The networks that may be dialled. Empty means the default policy.
@@ -140,7 +153,8 @@ impl Config {
             identity: args.identity.or(file.identity).context(
                 "the agent needs an identity: run `kvferry certs DIR` once for the cluster, then pass --identity DIR",
             )?,
-            transport: args.transport.or(file.transport).unwrap_or_default(),
+            transports: values::transports(&args.transport.or(file.transport).unwrap_or(vec![TransportChoice::Auto]))?,
+            connections: args.connections.or(file.connections).unwrap_or_else(default_connections),
             path: args.path.or(file.path).unwrap_or_default(),
             allow_peers: args.allow_peers.or(file.allow_peers).unwrap_or_default(),
             rdma_devices: args.rdma_devices.or(file.rdma_devices).unwrap_or_default(),
@@ -167,4 +181,9 @@ impl Config {
             SocketAddr::new(ip, port.unwrap_or(bound.port()))
         })
     }
+}
+
+/// Each connection keeps a core busy at either end, and most cores belong to the engine.
+fn default_connections() -> usize {
+    (std::thread::available_parallelism().map_or(1, usize::from) / 4).clamp(1, 4)
 }

@@ -41,7 +41,10 @@ fn only_the_identity_is_required_and_nothing_is_exposed_by_default() {
     assert_says(flags(""), "kvferry certs");
     let config = flags("--identity id").unwrap();
     assert_eq!(config.listen.to_string(), "127.0.0.1:7470");
-    assert_eq!((config.metrics, config.transport), (None, TransportChoice::Auto));
+    assert_eq!(
+        (config.metrics, &config.transports[..]),
+        (None, TransportChoice::Auto.transports())
+    );
     assert_eq!(config.drain_timeout, Duration::from_secs(30));
 }
 
@@ -83,7 +86,7 @@ fn flags_beat_variables_which_beat_the_file() {
     // A process cannot safely change its own environment, so the test runs itself again with one.
     if env::var_os("KVFERRY_TEST_CHILD").is_some() {
         let config = resolve(command(), "--transport quic").unwrap();
-        assert_eq!(config.transport, TransportChoice::Quic);
+        assert_eq!(config.transports, [Transport::Quic]);
         assert_eq!(config.rdma_devices, ["b", "c"]);
         assert_eq!(config.log_format, LogFormat::Json);
         return;

@@ -4,9 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::ensure;
 use bytesize::{ByteSize, GIB, KIB};
 use clap::ValueEnum;
 use ipnet::IpNet;
+use kvferry::Transport;
+use kvferry_core::limits::CHANNEL_CONNECTIONS;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::never_a_peer;
@@ -22,7 +25,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TransportChoice {
-    /// rdma if there is a device, else quic
+    /// For each peer, the first of rdma, tls and quic that both have and that works
     #[default]
     Auto,
     /// NIXL over RDMA verbs; refuses to start without a device
@@ -31,6 +34,47 @@ pub enum TransportChoice {
     Tcp,
     /// The authenticated, encrypted connection between agents; needs no NIXL
     Quic,
+    /// TLS 1.3 from worker to worker, over TCP on the --listen port; needs no NIXL
+    Tls,
+    /// Like tls, but not encrypted once both ends are authenticated; for trusted networks only
+    Plain,
+}
+
+impl TransportChoice {
+    /// The transports that it stands for, best first.
+    pub fn transports(self) -> &'static [Transport] {
+        match self {
+            Self::Auto => &[Transport::Rdma, Transport::Tls, Transport::Quic],
+            Self::Rdma => &[Transport::Rdma],
+            Self::Tcp => &[Transport::Tcp],
+            Self::Quic => &[Transport::Quic],
+            Self::Tls => &[Transport::Tls],
+            Self::Plain => &[Transport::Plain],
+        }
+    }
+}
+
+/// Checks a `--transport` list, and returns its transports.
+pub(super) fn transports(choices: &[TransportChoice]) -> anyhow::Result<Vec<Transport>> {
+    let has = |choice| choices.contains(&choice);
+    ensure!(!choices.is_empty(), "--transport lists nothing; name one, or leave the setting out");
+    ensure!(
+        choices.len() == 1 || !has(TransportChoice::Auto),
+        "--transport auto cannot be part of a list; it stands for rdma,tls,quic"
+    );
+    ensure!(
+        !(has(TransportChoice::Rdma) && has(TransportChoice::Tcp)),
+        "--transport can list only one of rdma and tcp, as NIXL runs over one of them"
+    );
+    for (index, choice) in choices.iter().enumerate() {
+        ensure!(!choices[..index].contains(choice), "--transport lists {choice} twice");
+    }
+    Ok(choices.iter().flat_map(|choice| choice.transports()).copied().collect())
+}
+
+pub(super) fn connections(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|n| (1..=CHANNEL_CONNECTIONS).contains(n));
+    count.ok_or_else(|| format!("expected a number from 1 to {CHANNEL_CONNECTIONS}"))
 }
 
 /// Whether bytes pass through rings.

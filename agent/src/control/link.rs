@@ -10,27 +10,56 @@ use kvferry::{Error, ErrorKind, Result};
 use kvferry_core::limits::SILENCE;
 use kvferry_core::wire::codec::push_frame;
 use quinn::{Connection, Incoming, SendStream};
+use ring::rand::SystemRandom;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::greeting::{self, Reader};
+use super::Control;
+use super::greeting::{self, Greeted, Reader, Side};
 use super::loss::{self, Loss, broken};
-use super::{Control, bulk};
 use crate::identity::SERVER_NAME;
+use crate::protocol::negotiation::Agreement;
+use crate::protocol::peer::{Secret, Terms};
 use crate::protocol::{Core, LinkId};
-use crate::server::Hub;
+
+/// The running agent, as its links' tasks see it.
+pub trait Host: Clone + 'static {
+    /// Gives the protocol some events, and does what follows from them.
+    fn with<R>(&self, events: impl FnOnce(&mut Core) -> R) -> R;
+
+    /// Takes a caller's link. `None` if there are too many.
+    fn link_accepted(
+        &self,
+        peer: SocketAddr,
+        agreement: Agreement,
+        link: &Rc<LinkHandle>,
+    ) -> Option<LinkId>;
+
+    /// A dialled link has its connection.
+    fn link_up(&self, id: LinkId, agreement: Agreement);
+
+    fn has_link(&self, id: LinkId) -> bool;
+
+    /// See [`Core::link_down`].
+    fn link_down(&self, id: LinkId, error: &Error, refused: bool);
+}
 
 /// The sending end of a link. It takes messages while the link is still being dialled.
 #[derive(Default)]
-pub struct Link {
-    pub(super) connection: OnceCell<Connection>,
+pub struct LinkHandle {
+    connection: OnceCell<Connection>,
     unsent: RefCell<Vec<u8>>,
     wake: Notify,
 }
 
-impl Link {
+impl LinkHandle {
+    /// `None` while it is being dialled.
+    pub fn connection(&self) -> Option<&Connection> {
+        self.connection.get()
+    }
+
     /// Returns how many bytes are waiting.
     pub fn push(&self, message: &impl Serialize) -> usize {
         let mut unsent = self.unsent.borrow_mut();
@@ -45,82 +74,86 @@ impl Link {
 }
 
 /// Makes the link, and runs it as the pulling side.
-pub async fn dial(control: Rc<Control>, hub: Hub, id: LinkId, link: Rc<Link>, peer: SocketAddr) {
+pub async fn dial(
+    control: Rc<Control>,
+    host: impl Host,
+    id: LinkId,
+    link: Rc<LinkHandle>,
+    peer: SocketAddr,
+) {
     let connect = async {
         let connecting = control.endpoint.connect_with(control.client_config(), peer, SERVER_NAME);
         let connecting = connecting.map_err(|cause| {
-            let why = format!("cannot dial {peer} from {}: {cause}", control.greeting.address);
+            let why = format!("cannot dial {peer} from {}: {cause}", control.address);
             Loss { error: ErrorKind::PeerRefused.because(why), refused: false }
         })?;
         let connection = connecting.await.map_err(|cause| Loss::of(peer, &cause))?;
         let streams = connection.open_bi().await.map_err(|cause| Loss::of(peer, &cause))?;
         let greeted = async {
-            let (send, mut reader, _) = greeting::exchange(streams, &control.greeting).await?;
-            if reader.version >= 2 {
-                let source = reader.next().await?;
-                hub.with(|core| core.introduced(id, source));
+            let ours = host.with(|core| Terms::new(control.address, core.proposal(Some(id))));
+            let mut greeted = greeting::exchange(streams, Side::Sink, ours).await?;
+            if greeted.version >= 2 {
+                let source = greeted.reader.next().await?;
+                host.with(|core| core.introduced(id, source));
             }
-            Ok((send, reader))
+            Ok(greeted)
         };
-        let (send, reader) =
-            greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?;
-        Ok((connection, send, reader))
+        Ok((greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?, connection))
     };
     let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(Loss::silent(peer))) {
-        Ok((connection, send, reader)) if hub.has_link(id) => {
+        Ok((Greeted { send, reader, agreement, .. }, connection)) if host.has_link(id) => {
             let connection = link.connection.get_or_init(|| connection);
-            tracing::debug!(%peer, link = id.0, "connected");
-            hub.with(|core| core.link_up(Instant::now(), id));
-            let Err(error) = tokio::select! {
-                biased;
-                ended = run(&hub, id, &link, (send, reader), Core::handle_source) => ended,
-                ended = bulk::receive_all(&hub, id, connection) => ended,
-            };
+            tracing::debug!(%peer, link = id.0, transports = ?agreement.transports, "connected");
+            host.link_up(id, agreement);
+            let Err(error) = run(&host, id, &link, (send, reader), Core::handle_source).await;
             Loss::closing(connection, peer, error)
         }
         Ok(_) => return,
         Err(loss) => loss,
     };
-    end(&hub, id, &loss);
+    end(&host, id, &loss);
 }
 
 /// Finishes a caller's handshake, and runs its link as the offering side.
-pub(super) async fn answer(control: Rc<Control>, hub: Hub, incoming: Incoming) {
+pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Incoming) {
     let caller = incoming.remote_address();
     let accept = async {
         let connection = incoming.await.map_err(|cause| Loss::of(caller, &cause))?;
         let streams = connection.accept_bi().await.map_err(|cause| Loss::of(caller, &cause))?;
-        let greeted = greeting::exchange(streams, &control.greeting).await;
+        let ours = host.with(|core| Terms::new(control.address, core.proposal(None)));
+        let greeted = greeting::exchange(streams, Side::Source, ours).await;
         Ok((greeted.map_err(|error| Loss::closing(&connection, caller, error))?, connection))
     };
     let accepted = timeout(SILENCE, accept).await.unwrap_or_else(|_| Err(Loss::silent(caller)));
     control.handshakes.set(control.handshakes.get() - 1);
-    let ((send, reader, greeting), connection) = match accepted {
+    let (Greeted { send, reader, version, peer, agreement }, connection) = match accepted {
         Ok(accepted) => accepted,
         Err(loss) => return control.complain(&loss.error),
     };
-    let Some((id, link)) = hub.accept_link(greeting.address) else {
-        return loss::close(&connection, &ErrorKind::Limit.because("it has too many peers"));
-    };
+    let link = Rc::new(LinkHandle::default());
     let connection = link.connection.get_or_init(|| connection);
-    if reader.version >= 2 {
-        link.push(&hub.with(|core| core.introduce(id)));
+    let Some(id) = host.link_accepted(peer, agreement, &link) else {
+        return loss::close(connection, &ErrorKind::Limit.because("it has too many peers"));
+    };
+    if version >= 2 {
+        let secret = ring::rand::generate(&SystemRandom::new()).expect("TLS has had random bytes");
+        link.push(&host.with(|core| core.introduce(id, Secret(secret.expose()))));
     }
-    tracing::debug!(peer = %greeting.address, link = id.0, "accepted");
-    let Err(error) = run(&hub, id, &link, (send, reader), Core::handle_sink).await;
-    end(&hub, id, &Loss::closing(connection, greeting.address, error));
+    tracing::debug!(%peer, link = id.0, "accepted");
+    let Err(error) = run(&host, id, &link, (send, reader), Core::handle_sink).await;
+    end(&host, id, &Loss::closing(connection, peer, error));
 }
 
 async fn run<T: DeserializeOwned>(
-    hub: &Hub,
+    host: &impl Host,
     id: LinkId,
-    link: &Link,
+    link: &LinkHandle,
     (mut send, mut reader): (SendStream, Reader),
     handle: fn(&mut Core, Instant, LinkId, T),
 ) -> Result<Infallible> {
     let read = async {
         loop {
-            hub.with(|core| {
+            host.with(|core| {
                 let now = Instant::now();
                 while let Some(message) = reader.frames.pop()? {
                     handle(core, now, id, message);
@@ -135,7 +168,7 @@ async fn run<T: DeserializeOwned>(
         loop {
             link.wake.notified().await;
             let bytes = link.unsent.take();
-            hub.with(|core| core.link_congested(id, false));
+            host.with(|core| core.link_congested(id, false));
             send.write_chunk(bytes.into()).await.map_err(broken)?;
         }
     };
@@ -146,9 +179,9 @@ async fn run<T: DeserializeOwned>(
     }
 }
 
-fn end(hub: &Hub, id: LinkId, loss: &Loss) {
-    if hub.has_link(id) {
+fn end(host: &impl Host, id: LinkId, loss: &Loss) {
+    if host.has_link(id) {
         tracing::info!(link = id.0, "{}", loss.error);
-        hub.link_down(id, &loss.error, loss.refused);
+        host.link_down(id, &loss.error, loss.refused);
     }
 }

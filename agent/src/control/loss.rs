@@ -72,7 +72,7 @@ impl Loss {
     }
 }
 
-pub(super) fn close(connection: &Connection, error: &Error) {
+pub fn close(connection: &Connection, error: &Error) {
     let (code, reason) = farewell(error);
     connection.close(code, &reason);
 }
@@ -83,7 +83,7 @@ pub(super) fn farewell(error: &Error) -> (VarInt, Vec<u8>) {
 }
 
 /// A stream has failed. If its connection has too, that has the better reason.
-pub(super) fn broken(cause: impl std::fmt::Display) -> Error {
+pub fn broken(cause: impl std::fmt::Display) -> Error {
     ErrorKind::Transport.because(format!("a stream broke: {cause}"))
 }
 

@@ -1,15 +1,14 @@
-//! QUIC between agents: the endpoint, its links, and the bytes of the `quic` transport.
+//! QUIC between agents: the endpoint, and its links.
 
-pub mod bulk;
 mod greeting;
 mod link;
-mod loss;
+pub mod loss;
 
 use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use kvferry::{Error, ErrorKind, Transport};
@@ -19,17 +18,14 @@ use quinn::{
     ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
 };
 
-pub use self::link::{Link, dial};
+pub use self::link::{Host, LinkHandle, dial};
+use crate::complaints::Complaints;
 use crate::identity::Identity;
-use crate::protocol::peer::Greeting;
-use crate::server::Hub;
 
 /// Handshakes at which a caller must first prove that it receives at its address.
 const UNPROVEN_HANDSHAKES: usize = 32;
 /// Handshakes at which callers are refused.
 const HANDSHAKES: usize = 512;
-/// Strangers decide how often a handshake fails, so only one failure in this time is logged.
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 /// quinn sends ten datagrams in one call, and the kernel takes 64 KiB in one.
 const LARGEST_DATAGRAM: u16 = 6500;
 /// Room for the bursts of a few slots. Without privilege the kernel caps it at `net.core.rmem_max`.
@@ -40,10 +36,13 @@ const BULK_STREAMS: u32 = 256;
 /// This agent's QUIC endpoint.
 pub struct Control {
     endpoint: Endpoint,
-    greeting: Greeting,
-    identity: RefCell<Identity>,
+    /// The address in this agent's tickets.
+    address: SocketAddr,
+    /// Whether its links may carry the `quic` transport.
+    carries_slots: bool,
+    identity: Rc<RefCell<Identity>>,
     handshakes: Cell<usize>,
-    complained: Cell<Option<Instant>>,
+    refusals: Complaints,
 }
 
 impl Control {
@@ -55,21 +54,27 @@ impl Control {
         })
     }
 
-    pub fn new(socket: UdpSocket, identity: Identity, greeting: Greeting) -> Result<Self> {
+    pub fn new(
+        socket: UdpSocket,
+        identity: Rc<RefCell<Identity>>,
+        address: SocketAddr,
+        transports: &[Transport],
+    ) -> Result<Self> {
+        let carries_slots = transports.contains(&Transport::Quic);
         // A restarted agent derives the same key, so it can tell its old peers at once that their
         // connections are gone, where they would otherwise wait for a timeout.
-        let mut config = EndpointConfig::new(Arc::new(identity.restart_key(greeting.address)));
+        let mut config = EndpointConfig::new(Arc::new(identity.borrow().restart_key(address)));
         config
             .cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)))
             .min_reset_interval(Duration::from_millis(1));
-        if greeting.transport == Transport::Quic {
+        if carries_slots {
             config.max_udp_payload_size(LARGEST_DATAGRAM)?;
             setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES)
                 .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES))?;
         }
         let endpoint = Endpoint::new(config, None, socket, Arc::new(quinn::TokioRuntime))?;
-        let (identity, handshakes, complained) = (identity.into(), 0.into(), None.into());
-        let control = Self { endpoint, greeting, identity, handshakes, complained };
+        let (handshakes, refusals) = (Cell::new(0), Complaints::default());
+        let control = Self { endpoint, address, carries_slots, identity, handshakes, refusals };
         control.serve_identity();
         Ok(control)
     }
@@ -86,7 +91,7 @@ impl Control {
             .max_concurrent_bidi_streams(streams.into())
             .max_concurrent_uni_streams(0u32.into())
             .datagram_receive_buffer_size(None)
-            .mtu_discovery_config((self.greeting.transport == Transport::Quic).then_some(discovery))
+            .mtu_discovery_config(self.carries_slots.then_some(discovery))
             // Credits bound the slots in flight. A shared window would let them hold up control.
             .send_window(u64::MAX)
             .stream_receive_window((4u32 << 20).into())
@@ -95,7 +100,7 @@ impl Control {
     }
 
     fn client_config(&self) -> ClientConfig {
-        let bulk = if self.greeting.transport == Transport::Quic { BULK_STREAMS } else { 0 };
+        let bulk = if self.carries_slots { BULK_STREAMS } else { 0 };
         let mut settings = self.settings(bulk);
         settings.keep_alive_interval(Some(HEARTBEAT));
         let mut config = ClientConfig::new(self.identity.borrow().client_config());
@@ -134,7 +139,7 @@ impl Control {
     }
 
     /// Admits peers until the endpoint is closed.
-    pub async fn accept(self: Rc<Self>, hub: Hub) {
+    pub async fn accept(self: Rc<Self>, host: impl Host) {
         while let Some(incoming) = self.endpoint.accept().await {
             let handshakes = self.handshakes.get();
             if handshakes >= UNPROVEN_HANDSHAKES && !incoming.remote_address_validated() {
@@ -143,14 +148,13 @@ impl Control {
                 incoming.refuse();
             } else {
                 self.handshakes.set(handshakes + 1);
-                tokio::task::spawn_local(link::answer(self.clone(), hub.clone(), incoming));
+                tokio::task::spawn_local(link::answer(self.clone(), host.clone(), incoming));
             }
         }
     }
 
     fn complain(&self, error: &Error) {
-        if self.complained.get().is_none_or(|last| last.elapsed() > COMPLAINT_INTERVAL) {
-            self.complained.set(Some(Instant::now()));
+        if self.refusals.is_due() {
             tracing::warn!(error = ?error.to_string(), "refused a caller");
         }
     }

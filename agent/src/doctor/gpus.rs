@@ -7,9 +7,9 @@ use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 use super::Finding;
 use super::Level::{Note, Warning};
+use crate::planes::one_sided::{devices, trial};
 use crate::protocol::{Cause, Fallback, Location, RingStatus, Status};
 use crate::topology::Topology;
-use crate::transport::{devices, trial};
 
 pub(super) fn findings(agent: Option<&Status>) -> Vec<Finding> {
     let gpus = (0..cuda::device_count()).map(|gpu| cuda::pci_bus_id(gpu).unwrap_or_default());

@@ -8,8 +8,8 @@ use kvferry::Transport;
 use super::Finding;
 use super::Level::{Failure, Note, Warning};
 use super::agent::Running;
+use crate::planes::one_sided::devices;
 use crate::topology::Topology;
-use crate::transport::devices;
 
 const CAP_IPC_LOCK: u64 = 1 << 14;
 

@@ -1,24 +1,21 @@
 //! Puts an identity through the checks that its peers will make, so that a fault is named on the node
 //! that has it, instead of surfacing elsewhere as a failed handshake.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use humantime::format_rfc3339_seconds;
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::sign::{CertifiedKey, SigningKey};
 use rustls::{CertificateError, RootCertStore};
 use x509_parser::prelude::{ASN1Time, FromDer, X509Certificate, X509Name, X509Version};
 
 use super::files::{self, CA_CRT, Files, TLS_CRT, TLS_KEY};
-use super::tls::Membership;
+use super::tls::{Configs, Membership};
 
 /// An identity that passed.
 pub(super) struct Credentials {
-    pub server: Arc<QuicServerConfig>,
-    pub client: Arc<QuicClientConfig>,
+    pub configs: Configs,
     pub subject: String,
     pub not_after: SystemTime,
 }
@@ -60,8 +57,8 @@ impl Credentials {
         let not_after = ends
             .filter(|end| *end + Duration::from_secs(1) > now)
             .fold(authorities_end, SystemTime::min);
-        let (server, client) = membership.configs(CertifiedKey::new(chain, key))?;
-        Ok(Self { server, client, subject, not_after })
+        let configs = membership.configs(CertifiedKey::new(chain, key))?;
+        Ok(Self { configs, subject, not_after })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who this agent is, and whom it trusts: a folder of PEM files, turned into mutual TLS for QUIC.
+//! Who this agent is, and whom it trusts: a folder of PEM files, turned into mutual TLS.
 //!
 //! A peer is any holder of a valid certificate from the cluster's authority. Host names play no part,
 //! because agents are dialled by the IP address in a ticket.
@@ -24,7 +24,7 @@ use self::check::Credentials;
 use self::files::Files;
 pub use self::issue::{Request, create, create_with, issue};
 
-/// A name to give quinn's `connect`, which insists on one. It is neither sent nor checked.
+/// A name to give quinn and rustls, which insist on one. It is neither sent nor checked.
 pub const SERVER_NAME: &str = "kvferry";
 
 /// A node's certificate and key, and the authorities whose certificates it accepts.
@@ -50,12 +50,22 @@ impl Identity {
 
     /// The settings for accepting peers.
     pub fn server_config(&self) -> Arc<QuicServerConfig> {
-        self.credentials.server.clone()
+        self.credentials.configs.link_server.clone()
     }
 
     /// The settings for dialling peers.
     pub fn client_config(&self) -> Arc<QuicClientConfig> {
-        self.credentials.client.clone()
+        self.credentials.configs.link_client.clone()
+    }
+
+    /// The settings for accepting a channel's TCP connections.
+    pub fn channel_server_config(&self) -> Arc<rustls::ServerConfig> {
+        self.credentials.configs.channel_server.clone()
+    }
+
+    /// The settings for dialling a channel's TCP connections.
+    pub fn channel_client_config(&self) -> Arc<rustls::ClientConfig> {
+        self.credentials.configs.channel_client.clone()
     }
 
     /// When the certificate expires, or its chain or authority if that is sooner.

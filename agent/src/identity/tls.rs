@@ -20,7 +20,16 @@ use rustls::{
     SignatureScheme,
 };
 
-const ALPN: &[u8] = b"kvferry";
+const LINK_ALPN: &[u8] = b"kvferry";
+const CHANNEL_ALPN: &[u8] = b"kvferry-channel";
+
+/// The settings for both ends of a link, which is QUIC, and of a channel's connections, which are TCP.
+pub(super) struct Configs {
+    pub link_server: Arc<QuicServerConfig>,
+    pub link_client: Arc<QuicClientConfig>,
+    pub channel_server: Arc<ServerConfig>,
+    pub channel_client: Arc<ClientConfig>,
+}
 
 /// Accepts a peer, in either role, whose certificate is valid and comes from one of the cluster's authorities.
 #[derive(Debug)]
@@ -32,7 +41,7 @@ pub(super) struct Membership {
 
 impl Membership {
     pub fn new(roots: RootCertStore) -> Result<Self> {
-        // With `--transport quic` every byte of a cache passes through the cipher, and AES-128 has the fewest rounds.
+        // With `tls` and `quic` every byte of a cache passes through the cipher, and AES-128 has the fewest rounds.
         let cipher_suites = vec![
             TLS13_AES_128_GCM_SHA256,
             TLS13_AES_256_GCM_SHA384,
@@ -62,17 +71,14 @@ impl Membership {
     }
 
     /// Resumption is off at both ends, so that every connection proves membership afresh.
-    pub fn configs(
-        self,
-        own: CertifiedKey,
-    ) -> Result<(Arc<QuicServerConfig>, Arc<QuicClientConfig>)> {
+    pub fn configs(self, own: CertifiedKey) -> Result<Configs> {
         let own = Arc::new(SingleCertAndKey::from(own));
 
         let mut server = ServerConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(self.clients.clone())
             .with_cert_resolver(own.clone());
-        server.alpn_protocols = vec![ALPN.to_vec()];
+        server.alpn_protocols = vec![LINK_ALPN.to_vec()];
         server.ignore_client_order = true;
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
@@ -82,11 +88,23 @@ impl Membership {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(self))
             .with_client_cert_resolver(own);
-        client.alpn_protocols = vec![ALPN.to_vec()];
+        client.alpn_protocols = vec![LINK_ALPN.to_vec()];
         client.enable_sni = false;
         client.resumption = Resumption::disabled();
 
-        Ok((Arc::new(server.try_into()?), Arc::new(client.try_into()?)))
+        // Workers go on from the handshake of a channel's connection, with its traffic keys.
+        let (mut channel_server, mut channel_client) = (server.clone(), client.clone());
+        channel_server.alpn_protocols = vec![CHANNEL_ALPN.to_vec()];
+        channel_server.enable_secret_extraction = true;
+        channel_client.alpn_protocols = vec![CHANNEL_ALPN.to_vec()];
+        channel_client.enable_secret_extraction = true;
+
+        Ok(Configs {
+            link_server: Arc::new(server.try_into()?),
+            link_client: Arc::new(client.try_into()?),
+            channel_server: Arc::new(channel_server),
+            channel_client: Arc::new(channel_client),
+        })
     }
 
     fn verify_server(

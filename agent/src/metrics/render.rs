@@ -19,6 +19,7 @@ pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     gauges(&mut registry, status);
     rings(&mut registry, status);
     counters(&mut registry, tally);
+    transports(&mut registry, status, tally);
     let help = "Time from the call of a successful pull to its end";
     registry.register("pull_seconds", help, tally.pull_seconds.clone());
     let help = "Time that a slot spent in gather, wire or scatter, or that a pull's leg was open";
@@ -78,6 +79,29 @@ fn rings(registry: &mut Registry, status: &Status) {
     registry.register("ring_moved_bytes", "KV cache sent or received, by where its ring is", moved);
 }
 
+/// Each of the agent's transports starts at zero, since a rate misses the step with which a series appears.
+fn transports(registry: &mut Registry, status: &Status, tally: &Tally) {
+    let moved = Family::<Labels, Counter>::default();
+    for transport in status.transports.iter().copied().map(Some).chain([None]) {
+        let name = transport.map_or("local".into(), |transport| transport.to_string());
+        let bytes = tally.transports.get(&transport).cloned().unwrap_or_default();
+        for (direction, count) in [("sent", bytes.sent), ("received", bytes.received)] {
+            let labels = vec![("transport", name.clone()), ("direction", direction.into())];
+            moved.get_or_create(&labels).inc_by(count);
+        }
+    }
+    registry.register("transport_bytes", "KV cache sent or received, by what carried it", moved);
+
+    let steps = Family::<Labels, Counter>::default();
+    let listed = status.transports.iter().map(|&from| (from, 0));
+    let at_start = status.stepped_down.iter().map(|step| (step.from, 1));
+    for (from, count) in listed.chain(at_start).chain(tally.step_downs.clone()) {
+        steps.get_or_create(&vec![("from", from.to_string())]).inc_by(count);
+    }
+    let help = "Times that a transport did not work, so that the next in the list was used";
+    registry.register("step_downs", help, steps);
+}
+
 fn counters(registry: &mut Registry, tally: &Tally) {
     let mut family = |name: &str, help: &str| {
         let family = Family::<Labels, Counter>::default();
@@ -93,8 +117,8 @@ fn counters(registry: &mut Registry, tally: &Tally) {
     let named = tally.peers.iter().map(|(address, peer)| (address.to_string(), peer));
     for (name, peer) in named.chain([("other".into(), &tally.other)]) {
         let label = ("peer", name);
-        sent(vec![label.clone()], peer.sent);
-        received(vec![label.clone()], peer.received);
+        sent(vec![label.clone()], peer.moved.sent);
+        received(vec![label.clone()], peer.moved.received);
         for (kind, &count) in &peer.errors {
             errors(vec![label.clone(), ("kind", kind.name().into())], count);
         }

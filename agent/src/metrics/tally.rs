@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::{ErrorKind, OfferEnd};
+use kvferry::{ErrorKind, OfferEnd, Transport};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
@@ -21,6 +21,10 @@ pub struct Tally {
     pub(super) peers: HashMap<SocketAddr, Peer>,
     /// The peers that have no label, and errors that have no peer.
     pub(super) other: Peer,
+    /// `None` stands for bytes between two workers of this agent.
+    pub(super) transports: HashMap<Option<Transport>, Moved>,
+    /// By the transport that was passed over.
+    pub(super) step_downs: HashMap<Transport, u64>,
     pub(super) stages: Family<[(&'static str, &'static str); 1], Histogram>,
     /// The family's members, which saves a look-up for every slot.
     by_stage: [Histogram; 4],
@@ -30,10 +34,16 @@ pub struct Tally {
     pub(super) offers: HashMap<OfferEnd, u64>,
 }
 
+/// Payload bytes. They saturate, as workers report some of them and may report any number.
 #[derive(Clone, Default)]
-pub(super) struct Peer {
+pub(super) struct Moved {
     pub sent: u64,
     pub received: u64,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Peer {
+    pub moved: Moved,
     pub errors: BTreeMap<ErrorKind, u64>,
     /// The first reading since its last measure.
     quiet_since: Option<Instant>,
@@ -52,6 +62,8 @@ impl Default for Tally {
         Self {
             peers: HashMap::new(),
             other: Peer::default(),
+            transports: HashMap::new(),
+            step_downs: HashMap::new(),
             by_stage: ["gather", "wire", "scatter", "leg"].map(member),
             stages,
             pull_seconds: seconds(),
@@ -64,8 +76,13 @@ impl Default for Tally {
 impl Tally {
     pub fn add(&mut self, measure: Measure) {
         match measure {
-            Measure::Sent(peer, bytes) => self.peer(Some(peer)).sent += bytes,
-            Measure::Received(peer, bytes) => self.peer(Some(peer)).received += bytes,
+            Measure::Sent(peer, transport, bytes) => {
+                self.moved(peer, transport, |moved| moved.sent = moved.sent.saturating_add(bytes));
+            }
+            Measure::Received(peer, transport, bytes) => self.moved(peer, transport, |moved| {
+                moved.received = moved.received.saturating_add(bytes);
+            }),
+            Measure::SteppedDown(from) => *self.step_downs.entry(from).or_default() += 1,
             Measure::Failed(peer, kind) => *self.peer(peer).errors.entry(kind).or_default() += 1,
             Measure::Took(stage, time) => {
                 let [gather, wire, scatter, leg] = &self.by_stage;
@@ -85,6 +102,11 @@ impl Tally {
             }
             Measure::OfferEnded(end) => *self.offers.entry(end).or_default() += 1,
         }
+    }
+
+    fn moved(&mut self, peer: SocketAddr, transport: Option<Transport>, add: impl Fn(&mut Moved)) {
+        add(&mut self.peer(Some(peer)).moved);
+        add(self.transports.entry(transport).or_default());
     }
 
     fn peer(&mut self, address: Option<SocketAddr>) -> &mut Peer {
@@ -112,13 +134,13 @@ mod tests {
     fn peers_past_the_limit_share_a_label_until_quiet_ones_give_theirs_up() {
         let (mut tally, now) = (Tally::default(), Instant::now());
         let peer = |port: usize| SocketAddr::from(([192, 0, 2, 1], port as u16));
-        (0..PEER_LABELS + 5).for_each(|port| tally.add(Measure::Sent(peer(port), 10)));
+        (0..PEER_LABELS + 5).for_each(|port| tally.add(Measure::Sent(peer(port), None, 10)));
         let full = tally.read(now);
-        assert_eq!((full.peers.len(), full.other.sent), (PEER_LABELS, 50));
+        assert_eq!((full.peers.len(), full.other.moved.sent), (PEER_LABELS, 50));
 
-        tally.add(Measure::Sent(peer(0), 10));
+        tally.add(Measure::Sent(peer(0), None, 10));
         assert_eq!(tally.read(now + LABEL_LIFE).peers.len(), 1);
-        tally.add(Measure::Sent(peer(999), 7));
-        assert_eq!([0, 999].map(|port| tally.peers[&peer(port)].sent), [20, 7]);
+        tally.add(Measure::Sent(peer(999), None, 7));
+        assert_eq!([0, 999].map(|port| tally.peers[&peer(port)].moved.sent), [20, 7]);
     }
 }

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry::{Error, ErrorKind, OfferEnd};
-use kvferry_core::wire::SegmentId;
+use kvferry::{Error, ErrorKind, OfferEnd, Transport};
+use kvferry_core::wire::channel::Role;
 use kvferry_core::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
+use kvferry_core::wire::{ChannelId, SegmentId};
 
-use super::peer::{Remote, ToSink, ToSource};
+use super::peer::{Claim, Remote, ToSink, ToSource};
 use super::placement::Location;
 use super::{LinkId, OrderId, ReadId, WorkerId};
 
@@ -17,7 +18,7 @@ pub enum Action {
     ToWorker(WorkerId, ToWorker),
     /// Closes the worker's socket, which tells it that nothing writes to its pools any more.
     HangUp(WorkerId),
-    /// Answer with `link_up` or `link_down`. Messages for the link wait until then.
+    /// Propose `proposal` to the peer, and answer with `link_up` or `link_down`. Messages for the link wait until then.
     Dial(LinkId, SocketAddr),
     ToSource(LinkId, ToSource),
     ToSink(LinkId, ToSink),
@@ -48,6 +49,8 @@ pub enum Action {
     Store(LinkId, Slot, Vec<u8>),
     /// Always answer with `drained`, and only once nothing of it can land.
     Read(Read),
+    /// Answer with `connected`.
+    Connect(Connect),
     Measured(Measure),
     /// Offer a test pattern, as any worker would, and answer with `probe_offered`.
     Probe(LinkId),
@@ -125,6 +128,8 @@ pub struct Reach {
 #[derive(Clone, Debug)]
 pub struct Write {
     pub link: LinkId,
+    /// `None` on the local link, whose writes are copies.
+    pub transport: Option<Transport>,
     /// The send slot, which also names the write.
     pub from: Slot,
     pub to: Arc<Remote>,
@@ -143,11 +148,34 @@ pub struct Read {
     pub runs: Vec<Run>,
 }
 
-/// Something for the metrics. A peer is named by the address in its tickets.
+/// TCP connections to make to a link's source, all with the same claim.
+#[derive(Clone, Copy, Debug)]
+pub struct Connect {
+    pub link: LinkId,
+    pub address: SocketAddr,
+    pub claim: Claim,
+    pub connections: usize,
+    /// Whether there is no transport to step down to, so that it is worth trying for longer.
+    pub last_resort: bool,
+}
+
+/// Who gets a TCP connection, and as what. Give it to the worker before taking the next [`Action`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handover {
+    pub worker: WorkerId,
+    pub channel: ChannelId,
+    pub role: Role,
+    /// The newest version that both workers speak.
+    pub version: u16,
+}
+
+/// Something for the metrics. A peer is named by the address in its tickets, and bytes between two
+/// workers of this agent have no transport.
 #[derive(Clone, Copy, Debug)]
 pub enum Measure {
-    Sent(SocketAddr, u64),
-    Received(SocketAddr, u64),
+    Sent(SocketAddr, Option<Transport>, u64),
+    Received(SocketAddr, Option<Transport>, u64),
+    SteppedDown(Transport),
     Failed(Option<SocketAddr>, ErrorKind),
     Took(Stage, Duration),
     /// As a worker tells it.

@@ -6,18 +6,25 @@ use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::limits;
-use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::{ToWorker, Welcome};
+use kvferry_core::wire::{ChannelId, SegmentId};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
-use super::peer::{Introduction, Lane, Process, ToSink, ToSource};
+use super::link::Link;
+use super::negotiation::{Agreement, StepDown, first_over_rings};
+use super::peer::{Process, ToSink, ToSource};
 use super::placement::{Cause, DeviceRings, Fallback, Traffic};
 use super::{LinkId, OrderId, RingId, WorkerId};
 
 #[derive(Debug)]
 pub(super) struct Context {
     pub now: Instant,
-    pub transport: Transport,
+    /// This agent's transports, in order of preference.
+    pub transports: Vec<Transport>,
+    /// How many connections each of its pulling channels has.
+    pub connections: usize,
+    /// The protocol version of each worker.
+    pub versions: BTreeMap<WorkerId, u16>,
     pub device_rings: DeviceRings,
     pub process: Process,
     pub actions: VecDeque<Action>,
@@ -32,51 +39,22 @@ pub(super) struct Context {
     /// For each ring of a GPU, why it last used host memory, and the causes that have been logged.
     fallbacks: BTreeMap<RingId, (Fallback, BTreeSet<Cause>)>,
     pub last_link: LinkId,
+    pub last_channel: ChannelId,
     last_order: OrderId,
     last_segment: SegmentId,
 }
 
-#[derive(Debug)]
-pub(super) struct Link {
-    pub address: SocketAddr,
-    /// Whether the peer has been authenticated and has greeted.
-    pub up: bool,
-    pub congested: bool,
-    pub sent: u64,
-    pub received: u64,
-    /// Whether the source has introduced itself, as it does unless either side is of the first release.
-    pub introduced: bool,
-    /// What it said, on a link that this agent has dialled.
-    pub source: Option<Introduction>,
-    /// The lanes whose source has turned a device segment down, and when.
-    pub unsuitable: BTreeMap<Lane, (Fallback, Instant)>,
-}
-
-impl Link {
-    pub fn new(address: SocketAddr, up: bool) -> Self {
-        Self {
-            address,
-            up,
-            congested: false,
-            sent: 0,
-            received: 0,
-            introduced: false,
-            source: None,
-            unsuitable: BTreeMap::new(),
-        }
-    }
-}
-
 impl Context {
     pub fn new(now: Instant, welcome: &Welcome) -> Self {
-        let local = Link { introduced: true, ..Link::new(welcome.address, true) };
-        Self {
+        let mut cx = Self {
             now,
-            transport: welcome.transport,
+            transports: Vec::new(),
+            connections: 1,
+            versions: BTreeMap::new(),
             device_rings: DeviceRings::default(),
             process: Process::default(),
             actions: VecDeque::new(),
-            links: BTreeMap::from([(LinkId::LOCAL, local)]),
+            links: BTreeMap::new(),
             congested: BTreeSet::new(),
             doomed: VecDeque::new(),
             bytes_sent: 0,
@@ -86,7 +64,50 @@ impl Context {
             last_link: LinkId::LOCAL,
             last_order: OrderId::default(),
             last_segment: SegmentId::default(),
+            last_channel: ChannelId::default(),
+        };
+        cx.set_transports(welcome.address, vec![welcome.transport]);
+        cx
+    }
+
+    pub fn set_transports(&mut self, own: SocketAddr, transports: Vec<Transport>) {
+        self.transports = transports;
+        // The local link's legs always go between rings.
+        let transports = vec![self.nixl_transport().unwrap_or(Transport::Quic)];
+        let local = Link::accepted(own, Agreement { transports, device_loans: true });
+        self.links.insert(LinkId::LOCAL, Link { introduced: true, ..local });
+    }
+
+    /// `rdma` or `tcp`, of which an agent has at most one.
+    pub fn nixl_transport(&self) -> Option<Transport> {
+        self.transports.iter().copied().find(|it| matches!(it, Transport::Rdma | Transport::Tcp))
+    }
+
+    /// What writes between the rings of a link's agents. `None` for the local link.
+    pub fn ring_transport(&self, link: LinkId) -> Option<Transport> {
+        self.links.get(&link).filter(|_| link != LinkId::LOCAL)?.ring_transport()
+    }
+
+    pub fn version_of(&self, worker: WorkerId) -> u16 {
+        self.versions.get(&worker).copied().unwrap_or(1)
+    }
+
+    /// The transport in the `Welcome` of a worker, which must be one that its version knows.
+    pub fn welcome_transport(&self, worker: WorkerId) -> Transport {
+        match self.version_of(worker) {
+            1 => first_over_rings(&self.transports).unwrap_or(Transport::Quic),
+            _ => self.transports[0],
         }
+    }
+
+    /// Notes what the link's latest leg or channel uses.
+    pub fn used(&mut self, link: LinkId, transport: Transport) {
+        self.links.entry(link).and_modify(|link| link.latest = Some((transport, self.now)));
+    }
+
+    pub fn stepped_down(&mut self, peer: SocketAddr, StepDown { from, why }: &StepDown) {
+        tracing::warn!(%peer, %from, ?why, "stepping down to the next transport");
+        self.act(Action::Measured(Measure::SteppedDown(*from)));
     }
 
     pub fn act(&mut self, action: Action) {
@@ -152,23 +173,29 @@ impl Context {
     }
 
     pub fn failed(&mut self, link: Option<LinkId>, error: &Error) {
-        let peer = link.and_then(|id| self.links.get(&id)).filter(|link| link.up);
-        self.act(Action::Measured(Measure::Failed(peer.map(|link| link.address), error.kind())));
+        self.count_failure(link, error.kind());
     }
 
-    pub fn sent(&mut self, link: LinkId, bytes: u64) {
-        self.bytes_sent += bytes;
+    pub fn count_failure(&mut self, link: Option<LinkId>, kind: ErrorKind) {
+        let peer = link.and_then(|id| self.links.get(&id)).filter(|link| link.up);
+        self.act(Action::Measured(Measure::Failed(peer.map(|link| link.address), kind)));
+    }
+
+    /// The counts saturate, as workers report some of the bytes and may report any number.
+    pub fn sent(&mut self, link: LinkId, transport: Option<Transport>, bytes: u64) {
+        self.bytes_sent = self.bytes_sent.saturating_add(bytes);
         if let Some(link) = self.links.get_mut(&link) {
-            link.sent += bytes;
-            self.actions.push_back(Action::Measured(Measure::Sent(link.address, bytes)));
+            link.sent = link.sent.saturating_add(bytes);
+            self.actions.push_back(Action::Measured(Measure::Sent(link.address, transport, bytes)));
         }
     }
 
-    pub fn received(&mut self, link: LinkId, bytes: u64) {
-        self.bytes_received += bytes;
+    pub fn received(&mut self, link: LinkId, transport: Option<Transport>, bytes: u64) {
+        self.bytes_received = self.bytes_received.saturating_add(bytes);
         if let Some(link) = self.links.get_mut(&link) {
-            link.received += bytes;
-            self.actions.push_back(Action::Measured(Measure::Received(link.address, bytes)));
+            link.received = link.received.saturating_add(bytes);
+            let measure = Measure::Received(link.address, transport, bytes);
+            self.actions.push_back(Action::Measured(measure));
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use kvferry_core::limits::{HEARTBEAT, SILENCE};
+
 /// Connections on the Unix socket.
 pub const WORKERS: usize = 1024;
 pub const POOLS_PER_WORKER: usize = 256;
@@ -25,6 +27,10 @@ pub const LOANS_PER_LINK: usize = 4096;
 pub const PEERS: usize = 4096;
 /// Dials in progress. Notices may start only half, so that junk tickets to decline stop no pull.
 pub const DIALS: usize = 256;
+/// Channels of one pulling worker, and likewise from one peer. Workers close idle ones long before.
+pub const CHANNELS: usize = 4096;
+/// Channels that are being dialled to one peer. Further ones wait their turn.
+pub const CHANNEL_DIALS: usize = 16;
 /// Releases, declines and renewals that wait for one peer.
 pub const NOTICES_PER_PEER: usize = 32_768;
 /// The same for all peers together.
@@ -63,3 +69,10 @@ pub const LINK_IDLE: Duration = Duration::from_secs(120);
 pub const NOTICE_RETRY: Duration = Duration::from_secs(1);
 /// Twice the default lease. An offer that hears nothing still ends with its lease.
 pub const NOTICE_LIFE: Duration = Duration::from_secs(60);
+/// How long TCP may take to connect and authenticate, if there is a transport to step down to.
+pub const CONNECT_WAIT: Duration = Duration::from_secs(1);
+/// The same if there is none. It is a little longer than the silence that ends a link, so that a
+/// dead or frozen peer is reported as that, and not as a closed port.
+pub const LAST_CONNECT_WAIT: Duration = SILENCE.saturating_add(HEARTBEAT).saturating_add(TICK);
+/// How long after a step down the better transport is tried again.
+pub const STEP_UP: Duration = Duration::from_secs(30);

@@ -4,11 +4,16 @@
 //! relays what the two libraries say, and decides only which slot goes where, and when.
 
 mod action;
+mod admission;
 mod allocation;
 mod borrowed;
+mod channels;
 mod context;
+mod ids;
 mod lender;
 pub mod limits;
+mod link;
+pub mod negotiation;
 pub mod peer;
 mod placement;
 mod pools;
@@ -20,21 +25,25 @@ mod routes;
 mod send_rings;
 mod sender;
 mod status;
+mod waiting;
 mod workers;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use kvferry::{Error, Result};
-use kvferry_core::wire::SegmentId;
+use kvferry::{Error, Result, Transport};
 use kvferry_core::wire::local::{Slot, ToWorker, Welcome};
+use kvferry_core::wire::{ChannelId, SegmentId};
 
 pub use self::action::{
-    Action, Measure, Order, Place, Purpose, Reach, Read, Segment, Stage, Write,
+    Action, Connect, Handover, Measure, Order, Place, Purpose, Reach, Read, Segment, Stage, Write,
 };
-use self::context::{Context, Link};
-use self::peer::{Introduction, Process, ToSink, ToSource};
+use self::context::Context;
+pub use self::ids::{LinkId, OrderId, ReadId, RingId, WorkerId};
+use self::link::Link;
+use self::negotiation::Agreement;
+use self::peer::{Claim, Introduction, Process, Secret, ToSink, ToSource, Verdict};
 pub use self::placement::{Cause, DeviceRings, Fallback, Location, Traffic};
 use self::pools::Pools;
 use self::receiver::Receiver;
@@ -43,21 +52,6 @@ use self::sender::Sender;
 pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
 use self::workers::Worker;
 use crate::policy::DialPolicy;
-
-kvferry_core::ids! {
-    /// A connection on the Unix socket.
-    WorkerId;
-    /// A connection to another agent.
-    LinkId;
-    RingId;
-    OrderId;
-    ReadId;
-}
-
-impl LinkId {
-    /// Joins the agent to itself. Its messages never leave the [`Core`]; its writes are copies.
-    pub const LOCAL: Self = Self(0);
-}
 
 /// One agent's whole state.
 #[derive(Debug)]
@@ -88,6 +82,15 @@ impl Core {
         }
     }
 
+    /// Gives the agent these transports, best first, in place of the one in its `Welcome`, and says
+    /// how many connections each channel that it dials has.
+    #[must_use]
+    pub fn with_transports(mut self, transports: Vec<Transport>, connections: usize) -> Self {
+        self.cx.set_transports(self.welcome.address, transports);
+        self.cx.connections = connections;
+        self
+    }
+
     /// Says where the rings of GPUs' pools go, and which process this is, for its peers' sake.
     #[must_use]
     pub fn with_gpus(mut self, device_rings: DeviceRings, process: Process) -> Self {
@@ -102,6 +105,7 @@ impl Core {
                 self.close_link(link, error);
                 continue;
             }
+            self.receiver.place_waiting(&self.pools, &mut self.cx);
             if self.cx.actions.is_empty() {
                 self.sender.pump.run(&mut self.cx);
                 self.pools.sweep(&mut self.cx);
@@ -117,6 +121,7 @@ impl Core {
                 Action::ToSource(link, _)
                 | Action::ToSink(link, _)
                 | Action::Write(Write { link, .. })
+                | Action::Connect(Connect { link, .. })
                 | Action::Reach(Reach { link, .. })
                     if !self.cx.links.contains_key(&link) => {}
                 action => return Some(action),
@@ -124,18 +129,25 @@ impl Core {
         }
     }
 
+    /// The transports to propose on a link that is being dialled or, with none, to a caller.
+    pub fn proposal(&self, link: Option<LinkId>) -> &[Transport] {
+        let link = link.and_then(|id| self.cx.links.get(&id));
+        link.map_or(&self.cx.transports, |link| &link.transports)
+    }
+
     /// An authenticated peer has dialled this agent. `None` if there are too many.
-    pub fn link_accepted(&mut self, address: SocketAddr) -> Option<LinkId> {
-        let callers = self.cx.links.len() - self.receiver.routes.links() - 1;
+    pub fn link_accepted(&mut self, address: SocketAddr, agreement: Agreement) -> Option<LinkId> {
+        let callers = self.cx.links.values().filter(|link| !link.dialled).count() - 1;
         let link = (callers < limits::PEERS).then(|| self.cx.last_link.fresh())?;
-        self.cx.links.insert(link, Link::new(address, true));
+        self.cx.links.insert(link, Link::accepted(address, agreement));
         Some(link)
     }
 
-    /// What to send first on an accepted link, if both sides speak version 2.
-    pub fn introduce(&mut self, link: LinkId) -> Introduction {
-        self.cx.links.entry(link).and_modify(|link| link.introduced = true);
-        Introduction { process: self.cx.process.clone(), link }
+    /// What to send first on an accepted link, if both sides speak version 2. `secret` must be random.
+    pub fn introduce(&mut self, link: LinkId, secret: Secret) -> Introduction {
+        let known = |link: &mut Link| (link.introduced, link.secret) = (true, Some(secret));
+        self.cx.links.entry(link).and_modify(known);
+        Introduction { process: self.cx.process.clone(), link, secret }
     }
 
     /// What a dialled peer has said of itself. It comes before `link_up`.
@@ -145,10 +157,11 @@ impl Core {
     }
 
     /// A dialled peer has been authenticated, and has greeted.
-    pub fn link_up(&mut self, now: Instant, link: LinkId) {
+    pub fn link_up(&mut self, now: Instant, link: LinkId, agreement: Agreement) {
         self.cx.now = now;
         if let Some(state) = self.cx.links.get_mut(&link) {
-            state.up = true;
+            state.come_up(agreement);
+            self.receiver.waiting.mark_changed(link);
             self.receiver.lender.quarantine.met(link, &mut self.cx);
             self.receiver.lender.serve_all(&mut self.cx);
         }
@@ -159,9 +172,33 @@ impl Core {
     pub fn link_down(&mut self, now: Instant, link: LinkId, error: &Error, refused: bool) {
         self.cx.now = now;
         let Some(&Link { address, up, .. }) = self.cx.links.get(&link) else { return };
-        self.sender.link_down(link, &mut self.cx);
+        self.sender.link_down(link, error, &mut self.cx);
         self.receiver.link_down((link, address), error, refused && up, &mut self.cx);
         self.cx.links.remove(&link);
+    }
+
+    /// The answer to an [`Action::Connect`]: the source's verdict, or why there was none. With a
+    /// [`Handover`], give the worker every connection. Otherwise close them.
+    pub fn connected(
+        &mut self,
+        now: Instant,
+        link: LinkId,
+        channel: Option<ChannelId>,
+        outcome: Result<Verdict, String>,
+    ) -> Option<Handover> {
+        self.cx.now = now;
+        self.receiver.connected(link, channel, outcome, &mut self.cx)
+    }
+
+    /// What to answer a TCP connection from a member of the cluster.
+    pub fn judge(&self, claim: &Claim) -> Verdict {
+        self.sender.channels.judge(claim, &self.pools, &self.cx)
+    }
+
+    /// A connection has been told that its claim is accepted. With no [`Handover`], close it.
+    pub fn accepted(&mut self, now: Instant, claim: &Claim) -> Option<Handover> {
+        self.cx.now = now;
+        self.sender.channels.admit(claim, &self.pools, &mut self.cx)
     }
 
     /// The last write of a link that is down has ended.

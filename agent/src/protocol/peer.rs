@@ -1,18 +1,20 @@
-//! Messages between two agents, after the [`Hello`](kvferry_core::wire::Hello)s and the [`Greeting`]s.
+//! Messages between two agents, after the [`Hello`](kvferry_core::wire::Hello)s and the [`Terms`].
 //!
 //! The pulling agent dials, so a link has one source and one sink for life.
 
+use std::fmt;
 use std::net::SocketAddr;
 
 use kvferry::{Error, Transport};
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{Chunk, Open, Slot};
-use kvferry_core::wire::{LegId, PoolId, SegmentId};
+use kvferry_core::wire::{ChannelId, LegId, PoolId, SegmentId};
 use serde::{Deserialize, Serialize};
 
 use super::placement::Fallback;
 use super::{LinkId, RingId};
 
+/// What each side says after the `Hello`s in version 1. The two transports must be equal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Greeting {
     /// The address in this agent's tickets.
@@ -20,12 +22,78 @@ pub struct Greeting {
     pub transport: Transport,
 }
 
-/// From version 2 on, the source's next frame after its [`Greeting`].
+/// What each side says in place of a [`Greeting`], from version 2 on. Both lists hold names, so that
+/// an agent can pass over those that only a later release knows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// The address in this agent's tickets.
+    pub address: SocketAddr,
+    /// In order of preference.
+    pub transports: Vec<String>,
+    pub capabilities: Vec<String>,
+}
+
+/// From version 2 on, the source's next frame after its [`Terms`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Introduction {
     pub process: Process,
     /// The source's name for this link.
     pub link: LinkId,
+    pub secret: Secret,
+}
+
+/// Random, and known only to a link's two agents. A TCP connection shows it to prove that it comes
+/// from the link's sink, and not from some other member of the cluster.
+#[derive(Clone, Copy, Default, Eq, Serialize, Deserialize)]
+pub struct Secret(pub [u8; 16]);
+
+impl PartialEq for Secret {
+    /// Compares one number, so that the time taken says nothing of where two secrets differ.
+    fn eq(&self, other: &Self) -> bool {
+        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(other.0) == 0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// The sink's one TLS record on a new TCP connection, which says what the connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// From the source's [`Introduction`], as is the secret.
+    pub link: LinkId,
+    pub secret: Secret,
+    pub transport: Transport,
+    /// `None` if the sink only tries whether it can connect.
+    pub channel: Option<ChannelClaim>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ChannelClaim {
+    /// The sink's name for the channel, which messages on the link use too.
+    pub id: ChannelId,
+    pub pool: PoolId,
+    /// The protocol version of the pulling worker.
+    pub version: u16,
+}
+
+/// The source's one TLS record, in answer to a [`Claim`]. Any later byte is a worker's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// With the protocol version of the offering worker.
+    Accepted {
+        version: u16,
+    },
+    Refused(Error),
+    /// The offering worker is of version 1, which has no channels.
+    OldWorker,
+    /// Answers a claim that names no channel.
+    Reachable,
+    /// No open link has that name and secret, as after the source's restart.
+    UnknownLink,
 }
 
 /// One run of an agent, and where it runs.
@@ -115,6 +183,11 @@ pub enum ToSource {
     Settle {
         link: LinkId,
     },
+    /// The pulling worker has closed the channel, or has gone.
+    CloseChannel {
+        channel: ChannelId,
+        error: Error,
+    },
 }
 
 /// Where a lent segment is.
@@ -180,6 +253,11 @@ pub enum ToSink {
     /// That link is closed, and all its writes have ended.
     Settled {
         link: LinkId,
+    },
+    /// The offering worker has closed the channel or its pool, or has gone.
+    CloseChannel {
+        channel: ChannelId,
+        error: Error,
     },
 }
 

@@ -38,6 +38,7 @@ impl Location {
     }
 }
 
+pub(super) const QUIC_ON_HOST: &str = "the quic transport sends from host memory";
 pub(super) const OLD_PEER: &str = "the peer's agent is too old for device rings; upgrade it";
 
 /// Why a GPU's pool uses a pinned host ring.

@@ -11,8 +11,8 @@ use kvferry_core::wire::local::{Memory, ToWorker};
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;
 use super::peer::Remote;
-use super::placement::{Cause, DeviceRings, Fallback};
-use super::{OrderId, RingId, WorkerId, limits};
+use super::placement::{Cause, DeviceRings, Fallback, QUIC_ON_HOST};
+use super::{LinkId, OrderId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
 pub(super) struct Pools {
@@ -53,6 +53,26 @@ pub(super) struct Ring {
 impl Pools {
     pub fn serving(&self, id: PoolId) -> Option<&Pool> {
         self.pools.get(&id).filter(|pool| pool.serving)
+    }
+
+    /// The pool that a peer wants to pull from.
+    pub fn source(&self, id: PoolId) -> Result<&Pool> {
+        self.serving(id).ok_or_else(|| {
+            ErrorKind::SourceLost.because(
+                "the ticket's pool is not at its agent: its worker has died, restarted or closed it",
+            )
+        })
+    }
+
+    /// Refuses a leg for which a ring on a GPU would need host slots that it may not have.
+    pub fn check_ring(&self, ring: RingId, link: LinkId, cx: &Context) -> Result<()> {
+        let needs_host =
+            self.rings[&ring].on_device && cx.ring_transport(link) == Some(Transport::Quic);
+        if needs_host && !cx.may_use_host_rings() {
+            let why = format!("{QUIC_ON_HOST}, which --device-ring device forbids; use auto");
+            return Err(ErrorKind::Memory.because(why));
+        }
+        Ok(())
     }
 
     pub fn of(&self, worker: WorkerId) -> impl Iterator<Item = (PoolId, &Pool)> {
@@ -112,9 +132,10 @@ impl Pools {
             _ if cx.device_rings == DeviceRings::Never => {
                 Some(Cause::Configured.because("--device-ring is host"))
             }
-            _ if cx.transport == Transport::Quic => {
-                Some(Cause::Transport.because("the quic transport sends from host memory"))
-            }
+            _ if cx.transports == [Transport::Quic] => Some(Cause::Transport.because(QUIC_ON_HOST)),
+            _ if cx.nixl_transport().is_none() => Some(
+                Cause::Transport.because("only the rdma and tcp transports use a ring on the GPU"),
+            ),
             why => why.clone().map(|why| Cause::NoIpc.because(why)),
         });
         let on_device = place.gpu.is_some();

@@ -226,7 +226,16 @@ impl Pump {
                 let (to, offset) = self.borrowed.target(&flight.lane, flight.index);
                 let (link, index, len) = (flight.lane.0, flight.index, chunk.len);
                 let to = Arc::clone(to);
-                cx.act(Action::Write(Write { link, from: slot, to, index, offset, len }));
+                let transport = cx.ring_transport(link);
+                cx.act(Action::Write(Write {
+                    link,
+                    transport,
+                    from: slot,
+                    to,
+                    index,
+                    offset,
+                    len,
+                }));
                 flight.chunk = Some(chunk);
             }
             None => drop(self.land(slot, false, cx)),
@@ -248,7 +257,7 @@ impl Pump {
         let Flight { index, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
         cx.took(Stage::Wire, since);
         if let Some((leg, chunk)) = leg.zip(chunk) {
-            cx.sent(link, chunk.payload as u64);
+            cx.sent(link, cx.ring_transport(link), chunk.payload as u64);
             *cx.moved_through.through(location) += chunk.payload as u64;
             cx.tell_sink(link, ToSink::Filled { leg, slot: Slot { segment, index }, chunk });
         }

@@ -50,7 +50,8 @@ impl Quarantine {
         if let Some(Introduction { process, .. }) = &borrower {
             if cx.process.is_neighbour_of(process) {
                 cx.act(Action::Watch { incarnation: process.incarnation, pid: process.pid });
-            } else if cx.transport == Transport::Rdma && !cx.process.may_share_machine_with(process)
+            } else if cx.ring_transport(link) == Some(Transport::Rdma)
+                && !cx.process.may_share_machine_with(process)
             {
                 safe = Some(cx.now);
             }

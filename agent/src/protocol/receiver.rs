@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvferry::{Error, ErrorKind, Result};
+use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry_core::wire::LegId;
 use kvferry_core::wire::leg::Payload;
-use kvferry_core::wire::local::{Open, Run, ToWorker};
-use kvferry_core::wire::{LegId, PoolId};
+use kvferry_core::wire::local::{Run, ToWorker};
 
 use super::action::{Read, Stage};
+use super::channels::PullingChannels;
 use super::context::{Context, relayable, require, within};
 use super::lender::Lender;
 use super::peer::{Lane, Remote, ToSink, ToSource};
@@ -19,6 +20,7 @@ use super::pools::{Pools, Regions};
 use super::probes::Probes;
 use super::pump::LaneId;
 use super::routes::Routes;
+use super::waiting::{LegRequest, Waiting};
 use super::{Action, LinkId, ReadId, WorkerId, limits};
 
 #[derive(Debug)]
@@ -32,6 +34,8 @@ pub(super) struct Receiver {
     pub lender: Lender,
     pub routes: Routes,
     pub probes: Probes,
+    pub waiting: Waiting,
+    pub channels: PullingChannels,
 }
 
 #[derive(Debug)]
@@ -41,7 +45,7 @@ struct Leg {
     lane: LaneId,
     began: Instant,
     /// Kept until the source answers, to ask a restarted agent once more.
-    unanswered: Option<Open>,
+    unanswered: Option<LegRequest>,
     /// How many replies the source may still send.
     replies: u32,
     started: bool,
@@ -54,12 +58,32 @@ struct Leg {
 
 impl Receiver {
     pub fn new(routes: Routes) -> Self {
-        let (legs, workers, reads, last_leg, last_read, lender, probes) = Default::default();
-        Self { legs, workers, reads, last_leg, last_read, lender, routes, probes }
+        Self {
+            legs: BTreeMap::new(),
+            workers: BTreeMap::new(),
+            reads: BTreeMap::new(),
+            last_leg: LegId::default(),
+            last_read: ReadId::default(),
+            lender: Lender::default(),
+            routes,
+            probes: Probes::default(),
+            waiting: Waiting::default(),
+            channels: PullingChannels::default(),
+        }
     }
 
+    /// The legs that this agent relays, or has yet to send on their way.
     pub fn legs(&self) -> usize {
-        self.legs.len()
+        self.legs.len() + self.waiting.count()
+    }
+
+    /// How many of the worker's legs go between rings.
+    pub fn legs_of(&self, worker: WorkerId) -> usize {
+        self.workers.get(&worker).map_or(0, BTreeMap::len)
+    }
+
+    pub fn has_leg(&self, worker: WorkerId, theirs: LegId) -> bool {
+        self.workers.get(&worker).is_some_and(|legs| legs.contains_key(&theirs))
     }
 
     /// Whether something may still be written straight into the worker's pools.
@@ -67,64 +91,59 @@ impl Receiver {
         self.reads.values().any(|leg| self.legs[leg].worker == worker)
     }
 
-    pub fn open(
+    /// Opens an admitted leg whose bytes go between rings.
+    pub fn relay(
         &mut self,
-        (worker, theirs): (WorkerId, LegId),
-        (pool, agent): (PoolId, SocketAddr),
-        open: Open,
+        link: LinkId,
+        transport: Transport,
+        request: LegRequest,
         pools: &Pools,
         cx: &mut Context,
-    ) -> Result<()> {
-        relayable(open.request.0.len())?;
-        let of_worker = self.workers.entry(worker).or_default();
-        require(!of_worker.contains_key(&theirs), "a leg was opened twice")?;
-        let pool = pools.serving(pool).filter(|pool| pool.worker == worker);
-        let Some(pool) = pool else { return require(false, "a pull names a pool of another") };
-
-        let lane = within(of_worker.len() < limits::LEGS, limits::LEGS, "open pulls in one client")
-            .and_then(|()| self.routes.link(agent, cx))
-            .map(|link| (link, Lane { source: open.source, ring: pool.ring }))
-            .and_then(|lane| {
-                let (room, clear) = (!self.lender.is_crowded(&lane), !cx.links[&lane.0].congested);
-                within(room, limits::LANES, "source pools that one client pulls from at once")?;
-                within(clear, limits::CONGESTED_BYTES, "bytes of requests that wait for one peer")?;
-                Ok(lane)
-            });
-        match lane {
-            Ok(lane) => {
-                let id = self.last_leg.fresh();
-                of_worker.insert(theirs, id);
-                let leg = Leg {
-                    worker,
-                    theirs,
-                    lane,
-                    began: cx.now,
-                    unanswered: Some(open.clone()),
-                    replies: 1,
-                    started: open.eager,
-                    regions: (pool.regions.clone().filter(|_| open.direct), None),
-                    reads: 0,
-                    closed: false,
-                };
-                tracing::debug!(request = %open.id, peer = %agent, "pulling");
-                self.send_open(id, leg.lane, open, cx);
-                self.legs.insert(id, leg);
-            }
-            Err(error) => {
-                cx.failed(None, &error);
-                cx.tell_worker(worker, ToWorker::Failed { leg: theirs, error });
+    ) {
+        let LegRequest { worker, leg: theirs, began, .. } = request;
+        let Some(pool) = pools.serving(request.pool).filter(|pool| pool.worker == worker) else {
+            return request.fail(None, &ErrorKind::Closed.because("the pool was closed"), cx);
+        };
+        let lane = (link, Lane { source: request.open.source, ring: pool.ring });
+        let what = "source pools that one client pulls from at once";
+        let usable = within(!self.lender.is_crowded(&lane), limits::LANES, what)
+            .and_then(|()| pools.check_ring(pool.ring, link, cx));
+        if let Err(error) = usable {
+            return request.fail(None, &error, cx);
+        }
+        let mut open = request.open.clone();
+        if link != LinkId::LOCAL {
+            open.direct &= transport == Transport::Rdma;
+            // The first try of a repeated leg may have named another transport.
+            let news = transport != cx.welcome_transport(worker)
+                || (request.repeated && cx.transports.len() > 1);
+            if news && cx.version_of(worker) >= 2 {
+                cx.tell_worker(worker, ToWorker::Carried { leg: theirs, transport });
             }
         }
-        Ok(())
-    }
-
-    /// The segment goes first, so that the source can send at once.
-    fn send_open(&mut self, leg: LegId, lane: LaneId, open: Open, cx: &mut Context) {
+        cx.used(link, transport);
+        tracing::debug!(request = %open.id, peer = %request.agent, "pulling");
+        let id = self.last_leg.fresh();
+        self.workers.entry(worker).or_default().insert(theirs, id);
+        let leg = Leg {
+            worker,
+            theirs,
+            lane,
+            began,
+            unanswered: Some(request).filter(|request| !request.repeated),
+            replies: 1,
+            started: open.eager,
+            regions: (pool.regions.clone().filter(|_| open.direct), None),
+            reads: 0,
+            closed: false,
+        };
+        self.legs.insert(id, leg);
+        // The segment goes first, so that the source can send at once.
         self.lender.leg_opened(lane);
         if !open.direct {
             self.lender.want(lane, cx);
         }
-        cx.tell_source(lane.0, ToSource::Open { leg, ring: lane.1.ring, open });
+        cx.tell_source(link, ToSource::Open { leg: id, ring: pool.ring, open });
     }
 
     /// A leg that the worker does not have failed while the worker's message was on its way.
@@ -134,6 +153,9 @@ impl Receiver {
     }
 
     pub fn start(&mut self, worker: WorkerId, theirs: LegId, cx: &mut Context) {
+        if let Some(request) = self.waiting.get_mut(worker, theirs) {
+            request.open.eager = true;
+        }
         if let Some((id, leg)) = self.leg(worker, theirs).filter(|(_, leg)| !leg.started) {
             leg.started = true;
             let lane = leg.lane;
@@ -197,7 +219,7 @@ impl Receiver {
         let leg = self.legs.get_mut(&id).expect("a leg outlives its reads");
         leg.reads -= 1;
         let (worker, link) = (leg.worker, leg.lane.0);
-        let outcome = bytes.map(|bytes| cx.received(link, bytes));
+        let outcome = bytes.map(|bytes| cx.received(link, cx.ring_transport(link), bytes));
         let outcome = outcome.inspect_err(|error| cx.failed(Some(link), error));
         cx.tell_worker(worker, ToWorker::Drained { leg: leg.theirs, outcome });
         self.forget_if_done(id, cx);
@@ -205,6 +227,7 @@ impl Receiver {
     }
 
     pub fn close(&mut self, worker: WorkerId, theirs: LegId, cx: &mut Context) {
+        self.waiting.remove(worker, theirs);
         let Some(id) = self.workers.get_mut(&worker).and_then(|legs| legs.remove(&theirs)) else {
             return;
         };
@@ -241,7 +264,11 @@ impl Receiver {
     }
 
     /// The worker's rings must have been failed.
-    pub fn worker_gone(&mut self, worker: WorkerId) {
+    pub fn worker_gone(&mut self, worker: WorkerId, error: &Error, cx: &mut Context) {
+        self.waiting.worker_gone(worker);
+        for link in self.channels.worker_gone(worker, error, cx) {
+            self.waiting.mark_changed(link);
+        }
         self.workers.remove(&worker);
     }
 
@@ -273,7 +300,7 @@ impl Receiver {
                 let lane = self.lender.granted(link, slot, chunk.len)?;
                 require(chunk.payload <= chunk.len, "a slot overflows")?;
                 relayable(chunk.contents.0.len())?;
-                cx.received(link, chunk.payload as u64);
+                cx.received(link, cx.ring_transport(link), chunk.payload as u64);
                 match self.legs.get_mut(&leg).filter(is_open) {
                     Some(leg) => {
                         require(leg.lane == lane, "a slot of another lane was used")?;
@@ -299,6 +326,11 @@ impl Receiver {
                 cx.require_version_2(link)?;
                 self.lender.quarantine.settled(link, lost, cx);
             }
+            ToSink::CloseChannel { channel, error } => {
+                cx.require_version_2(link)?;
+                relayable(error.to_string().len())?;
+                self.channel_closed(link, channel, &error, cx);
+            }
             ToSink::Noted { id } => self.routes.noted(link, id, cx),
             ToSink::Probe(answer) => self.probes.answered(link, answer, cx)?,
         }
@@ -313,30 +345,42 @@ impl Receiver {
         redial: bool,
         cx: &mut Context,
     ) {
+        let redial = self.routes.avoid_rdma(link, error, cx) || redial;
         self.routes.link_down(link, agent, error, cx.now);
         self.probes.link_down(link, error, cx);
+        self.channels.link_down(link, error, redial, cx);
         let ids = self.legs.iter().filter(|(_, leg)| leg.lane.0 == link).map(|(id, _)| *id);
-        let mut again = Vec::new();
+        let mut unanswered = Vec::new();
         for id in ids.collect::<Vec<_>>() {
             let leg = self.legs.get_mut(&id).expect("it was just seen");
-            let open = leg.unanswered.take().filter(|_| redial && !leg.closed && leg.reads == 0);
-            match open.and_then(|open| Some((open, self.routes.link(agent, cx).ok()?))) {
-                Some((open, next)) => {
+            match leg.unanswered.take().filter(|_| redial && !leg.closed && leg.reads == 0) {
+                Some(request) => {
                     self.lender.leg_closed(leg.lane);
-                    (leg.lane.0, leg.regions.1) = (next, None);
-                    again.push((id, leg.lane, open));
+                    self.legs.remove(&id);
+                    self.workers.entry(request.worker).or_default().remove(&request.leg);
+                    unanswered.push(request);
                 }
                 None => self.fail(id, error, cx),
             }
         }
         self.lender.link_down(link, cx);
-        again.into_iter().for_each(|(id, lane, open)| self.send_open(id, lane, open, cx));
+        unanswered.extend(self.waiting.take(link, |_| true));
+        for request in unanswered {
+            match (redial && !request.repeated).then(|| self.routes.link(agent, cx)) {
+                Some(Ok(next)) => {
+                    self.waiting.push(next, LegRequest { repeated: true, ..request });
+                    self.waiting.mark_changed(next);
+                }
+                _ => request.fail(Some(link), error, cx),
+            }
+        }
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
         self.lender.tick(cx);
         self.lender.quarantine.tick(&mut self.routes, cx);
-        self.routes.tick(|link| self.lender.has_legs(link), cx);
+        self.routes.tick(|link| self.lender.has_legs(link) || self.channels.uses(link), cx);
+        self.channels.tick(cx);
     }
 }
 

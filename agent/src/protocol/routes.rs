@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::{Error, ErrorKind, Remedy, Result};
+use kvferry::{Error, ErrorKind, Remedy, Result, Transport};
 use kvferry_core::wire::PoolId;
 use kvferry_core::wire::leg::Payload;
 
-use super::context::{Context, Link};
+use super::context::Context;
+use super::link::{Link, Outage};
+use super::negotiation::StepDown;
 use super::peer::ToSource;
 use super::{Action, LinkId, limits};
 use crate::policy::DialPolicy;
@@ -18,6 +20,8 @@ pub(super) struct Routes {
     own: SocketAddr,
     policy: DialPolicy,
     routes: BTreeMap<SocketAddr, Route>,
+    /// Links that get no new legs, and when each was last in use.
+    retired: BTreeMap<LinkId, Instant>,
     last_notice: u64,
     notices: usize,
 }
@@ -28,6 +32,8 @@ struct Route {
     /// When the link was last needed, or else when it was lost.
     since: Instant,
     notices: BTreeMap<u64, Notice>,
+    /// Set for a while after writes over `rdma` have failed, in which links are dialled without it.
+    without_rdma: Option<Outage>,
 }
 
 #[derive(Debug)]
@@ -45,16 +51,18 @@ impl Notice {
 
 impl Routes {
     pub fn new(own: SocketAddr, policy: DialPolicy) -> Self {
-        Self { own, policy, routes: BTreeMap::new(), last_notice: 0, notices: 0 }
+        Self {
+            own,
+            policy,
+            routes: BTreeMap::new(),
+            retired: BTreeMap::new(),
+            last_notice: 0,
+            notices: 0,
+        }
     }
 
     pub fn notices(&self) -> usize {
         self.notices
-    }
-
-    /// How many of the agent's links it has dialled itself.
-    pub fn links(&self) -> usize {
-        self.routes.values().filter(|route| route.link.is_some()).count()
     }
 
     /// Whether notices are on their way to a peer that is there.
@@ -87,7 +95,7 @@ impl Routes {
                 return Err(ErrorKind::Limit.because(why));
             }
         }
-        let new = || Route { link: None, since: now, notices: BTreeMap::new() };
+        let new = || Route { link: None, since: now, notices: BTreeMap::new(), without_rdma: None };
         Ok(self.routes.entry(agent).or_insert_with(new))
     }
 
@@ -125,13 +133,30 @@ impl Routes {
         self.notices -= usize::from(route.is_some_and(|route| route.notices.remove(&id).is_some()));
     }
 
+    /// Has the peer dialled without `rdma` for a while, if this link has failed over it and the two
+    /// agents have another transport. Says whether it did.
+    pub fn avoid_rdma(&mut self, id: LinkId, error: &Error, cx: &mut Context) -> bool {
+        let link = &cx.links[&id];
+        let route = self.routes.get_mut(&link.address).filter(|route| route.link == Some(id));
+        let failed = link.up
+            && error.kind() == ErrorKind::Transport
+            && link.ring_transport() == Some(Transport::Rdma)
+            && link.transports.len() > 1;
+        let Some(route) = route.filter(|_| failed) else { return false };
+        let step = StepDown { from: Transport::Rdma, why: error.to_string() };
+        cx.stepped_down(link.address, &step);
+        route.without_rdma = Some(Outage { step, retry: cx.now + limits::STEP_UP });
+        true
+    }
+
     pub fn link_down(&mut self, link: LinkId, agent: SocketAddr, error: &Error, now: Instant) {
+        self.retired.remove(&link);
         let Some(route) = self.routes.get_mut(&agent).filter(|route| route.link == Some(link))
         else {
             return;
         };
         (route.link, route.since) = (None, now);
-        if error.remedy() == Remedy::FixRequest || route.notices.is_empty() {
+        if error.remedy() == Remedy::FixRequest || route.is_spent() {
             self.notices -= route.notices.len();
             self.routes.remove(&agent);
         }
@@ -144,6 +169,10 @@ impl Routes {
             {
                 oldest.remove();
                 self.notices -= 1;
+            }
+            // The next leg dials a link that proposes `rdma` again. Those on the old one finish there.
+            if route.without_rdma.take_if(|outage| cx.now >= outage.retry).is_some() {
+                self.retired.extend(route.link.take().map(|link| (link, cx.now)));
             }
             match route.link {
                 Some(link) if in_use(link) => route.since = cx.now,
@@ -158,17 +187,32 @@ impl Routes {
                 _ => {}
             }
         }
-        self.routes.retain(|_, route| route.link.is_some() || !route.notices.is_empty());
+        self.routes.retain(|_, route| !route.is_spent());
+        for (&link, used) in &mut self.retired {
+            if in_use(link) {
+                *used = cx.now;
+            } else if cx.now >= *used + 2 * limits::LOAN_IDLE {
+                // By now its loans have come back, so that none is quarantined.
+                cx.doomed.push_back((link, ErrorKind::Closed.because("the link was replaced")));
+            }
+        }
     }
 }
 
 impl Route {
+    /// Whether nothing would be lost by forgetting it.
+    fn is_spent(&self) -> bool {
+        self.link.is_none() && self.notices.is_empty() && self.without_rdma.is_none()
+    }
+
     /// `None` if there is no link, and `most` dials are in progress.
     fn connect(&mut self, agent: SocketAddr, most: usize, cx: &mut Context) -> Option<LinkId> {
         if self.link.is_none() && cx.links.values().filter(|link| !link.up).count() < most {
             let link = cx.last_link.fresh();
             (self.link, self.since) = (Some(link), cx.now);
-            cx.links.insert(link, Link::new(agent, false));
+            let (mut transports, without_rdma) = (cx.transports.clone(), self.without_rdma.clone());
+            transports.retain(|&it| it != Transport::Rdma || without_rdma.is_none());
+            cx.links.insert(link, Link { without_rdma, ..Link::dialled(agent, transports) });
             cx.act(Action::Dial(link, agent));
             for (&id, notice) in &self.notices {
                 cx.tell_source(link, notice.message(id));

@@ -9,7 +9,7 @@ use kvferry_core::wire::local::Slot;
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;
 use super::peer::Lent;
-use super::placement::{Cause, Fallback, Location};
+use super::placement::{Cause, Fallback, Location, QUIC_ON_HOST};
 use super::{LinkId, OrderId, RingId, WorkerId};
 
 #[derive(Debug, Default)]
@@ -91,6 +91,16 @@ impl SendRings {
     /// agent, only CUDA IPC is fast on a GPU: anything else goes in small copies through the CPU.
     pub fn pair(&mut self, id: RingId, link: LinkId, lent: &Lent, cx: &mut Context) -> Pairing {
         let ring = self.rings.get_mut(&id).expect("a leg's ring is open");
+        if cx.ring_transport(link) == Some(Transport::Quic) {
+            let why = Cause::Transport.because(QUIC_ON_HOST);
+            if matches!(lent, Lent::Device { .. }) {
+                return Pairing::Refuse(why);
+            }
+            if ring.device.is_some() {
+                cx.fell_back(id, why);
+            }
+            return ring.host_slots(cx);
+        }
         let Some(device) = ring.device else {
             return match lent {
                 Lent::Device { insist: false, .. } if !over_rdma(link, cx) => {
@@ -104,10 +114,7 @@ impl SendRings {
             Lent::Device { handle: Some(_), .. } => Pairing::Check(device),
             Lent::Host(why) if !over_rdma(link, cx) && cx.may_use_host_rings() => {
                 cx.fell_back(id, why.clone());
-                ring.host.map(Pairing::From).unwrap_or_else(|| {
-                    ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Send]));
-                    Pairing::Wait
-                })
+                ring.host_slots(cx)
             }
             _ => Pairing::From(device),
         }
@@ -145,6 +152,16 @@ impl SendRings {
     }
 }
 
+impl Ring {
+    /// Orders them, if the ring has none yet.
+    fn host_slots(&mut self, cx: &mut Context) -> Pairing {
+        self.host.map(Pairing::From).unwrap_or_else(|| {
+            self.order.get_or_insert_with(|| cx.order(&self.place, [Purpose::Send]));
+            Pairing::Wait
+        })
+    }
+}
+
 pub(super) fn over_rdma(link: LinkId, cx: &Context) -> bool {
-    cx.transport == Transport::Rdma && link != LinkId::LOCAL
+    cx.ring_transport(link) == Some(Transport::Rdma)
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use kvferry::{Error, ErrorKind, Result};
+use kvferry::{Error, Result, Transport};
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{Open, Slot, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
+use super::channels::OfferingChannels;
 use super::context::{Context, relayable, require, within};
 use super::peer::{Lane, Lent, ToSink, ToSource};
 use super::placement::{Cause, OLD_PEER};
@@ -24,6 +25,7 @@ pub(super) struct Sender {
     last_leg: LegId,
     pub pump: Pump,
     pub unsettled: Unsettled,
+    pub channels: OfferingChannels,
 }
 
 #[derive(Debug)]
@@ -56,6 +58,8 @@ impl Sender {
             ToSource::Open { leg, ring, open } => {
                 require(ours(leg).is_none(), "a leg was opened twice")?;
                 relayable(open.request.0.len())?;
+                let agreed = cx.links[&link].ring_transport().is_some();
+                require(agreed, "a leg was opened on a link with no transport between rings")?;
                 if let Err(error) = self.open(link, leg, ring, open, pools, cx) {
                     cx.failed(Some(link), &error);
                     cx.tell_sink(link, ToSink::Refuse { leg, error });
@@ -79,7 +83,7 @@ impl Sender {
                 }
             }
             ToSource::Lend { lane, segment, slots, slot_len, free } => {
-                let lent = Lent::Host(match cx.links[&link].introduced {
+                let lent = Lent::Host(match cx.links[&link].device_loans {
                     true => Cause::PeerOnHost.because("the pulling pool is in host memory"),
                     false => Cause::OldPeer.because(OLD_PEER),
                 });
@@ -112,6 +116,11 @@ impl Sender {
                 cx.require_version_2(link)?;
                 self.unsettled.ask(link, lost, cx)?;
             }
+            ToSource::CloseChannel { channel, error } => {
+                cx.require_version_2(link)?;
+                relayable(error.to_string().len())?;
+                self.channels.closed_by_sink(link, channel, &error, cx);
+            }
             ToSource::Credit { slot } => self.pump.borrowed.credit(link, slot)?,
             ToSource::Recall { segment } => self.pump.borrowed.recall(link, segment),
             ToSource::Notify { id, pool, notice } => {
@@ -132,15 +141,16 @@ impl Sender {
         link: LinkId,
         theirs: LegId,
         ring: RingId,
-        open: Open,
+        mut open: Open,
         pools: &Pools,
         cx: &mut Context,
     ) -> Result<()> {
-        let pool = pools.serving(open.source).ok_or_else(|| {
-            ErrorKind::SourceLost.because(
-                "the ticket's pool is not at its agent: its worker has died, restarted or closed it",
-            )
-        })?;
+        let pool = pools.source(open.source)?;
+        pools.check_ring(pool.ring, link, cx)?;
+        if let Some(transport) = cx.ring_transport(link) {
+            open.direct &= transport == Transport::Rdma;
+            cx.used(link, transport);
+        }
         let of_link = self.links.entry(link).or_default();
         let lane = (link, Lane { source: open.source, ring });
         let (room, clear) = (!self.pump.is_crowded(&lane), !cx.congested.contains(&pool.worker));
@@ -230,6 +240,7 @@ impl Sender {
             cx.tell_worker(worker, ToWorker::Close { leg: id });
             self.refuse(worker, id, error.clone(), cx);
         }
+        self.channels.pool_gone(pool, error, cx);
     }
 
     fn close(&mut self, id: LegId, cx: &mut Context) {
@@ -239,7 +250,8 @@ impl Sender {
         }
     }
 
-    pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
+    pub fn link_down(&mut self, link: LinkId, error: &Error, cx: &mut Context) {
+        self.channels.link_down(link, error, cx);
         for id in self.links.remove(&link).unwrap_or_default().into_values() {
             self.close(id, cx);
         }

@@ -7,6 +7,7 @@ use kvferry::Transport;
 use kvferry_core::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
+use super::negotiation::StepDown;
 use super::placement::{Fallback, Location, Traffic};
 use super::{Core, LinkId, RingId, WorkerId};
 
@@ -14,7 +15,13 @@ use super::{Core, LinkId, RingId, WorkerId};
 pub struct Status {
     pub version: String,
     pub address: SocketAddr,
+    /// The first of `transports`.
     pub transport: Transport,
+    /// In order of preference. Empty in the status of an agent of the first release.
+    #[serde(default)]
+    pub transports: Vec<Transport>,
+    /// A transport that the agent was to have, but could not start.
+    pub stepped_down: Option<StepDown>,
     pub draining: bool,
     /// When the certificate in use expires, in seconds since 1970.
     pub certificate_expires: u64,
@@ -26,6 +33,9 @@ pub struct Status {
     pub held_blocks: u64,
     /// Parts of pulls that run through this agent, one for each source pool, in either direction.
     pub legs: u64,
+    /// Channels of `tls` and `plain` that the workers hold, in either direction.
+    #[serde(default)]
+    pub channels: u64,
     pub slots_in_use: u64,
     pub lent_segments: u64,
     pub quarantined_segments: u64,
@@ -83,28 +93,38 @@ pub struct PeerStatus {
     pub address: SocketAddr,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    /// What its latest leg or channel used, if it has had one.
+    pub transport: Option<Transport>,
+    /// Why this agent does not pull from it over a better transport that both have.
+    pub stepped_down: Option<StepDown>,
+}
+
+impl Status {
+    /// The agent's transports, whichever release it is of.
+    pub fn all_transports(&self) -> &[Transport] {
+        match self.transports.is_empty() {
+            true => std::slice::from_ref(&self.transport),
+            false => &self.transports,
+        }
+    }
 }
 
 impl Core {
-    /// `certificate_expires` is the caller's to fill in, and its own `stranded_bytes` to add.
+    /// `certificate_expires` and `stepped_down` are the caller's to fill in, and its own `stranded_bytes` to add.
     pub fn status(&self) -> Status {
         let attached = self.workers.iter().filter(|(_, worker)| worker.is_attached());
         let workers: Vec<_> = attached.map(|(&id, _)| self.worker_status(id)).collect();
-        let mut peers = BTreeMap::new();
-        for (_, link) in self.cx.links.iter().filter(|(id, link)| link.up && **id != LinkId::LOCAL)
-        {
-            let new = PeerStatus { address: link.address, bytes_sent: 0, bytes_received: 0 };
-            let peer = peers.entry(link.address).or_insert(new);
-            peer.bytes_sent += link.sent;
-            peer.bytes_received += link.received;
-        }
+        let peers = self.peer_status();
         let total =
             |of: fn(&WorkerStatus) -> u64| workers.iter().map(of).fold(0, u64::saturating_add);
         let lender = &self.receiver.lender;
+        let (offering, pulling) = (&self.sender.channels, &self.receiver.channels);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             address: self.welcome.address,
-            transport: self.welcome.transport,
+            transport: self.cx.transports[0],
+            transports: self.cx.transports.clone(),
+            stepped_down: None,
             draining: self.draining,
             certificate_expires: 0,
             offers: total(|worker| worker.offers),
@@ -112,7 +132,9 @@ impl Core {
             workers: workers.len() as u64,
             peers: peers.len() as u64,
             held_blocks: total(|worker| worker.held_blocks),
-            legs: (self.sender.legs() + self.receiver.legs()) as u64,
+            legs: (self.sender.legs() + self.receiver.legs() + offering.legs() + pulling.legs())
+                as u64,
+            channels: (offering.count() + pulling.count()) as u64,
             slots_in_use: (self.sender.pump.slots_in_use() + lender.slots_in_use()) as u64,
             lent_segments: lender.lent() as u64,
             quarantined_segments: lender.quarantined() as u64,
@@ -124,8 +146,32 @@ impl Core {
             bytes_sent: self.cx.bytes_sent,
             bytes_received: self.cx.bytes_received,
             worker_details: workers,
-            peer_details: peers.into_values().collect(),
+            peer_details: peers,
         }
+    }
+
+    /// A peer can have a link in each direction, which are shown as one.
+    fn peer_status(&self) -> Vec<PeerStatus> {
+        let links = self.cx.links.iter().filter(|(id, link)| link.up && **id != LinkId::LOCAL);
+        let mut links: Vec<_> = links.map(|(_, link)| link).collect();
+        links.sort_by_key(|link| link.latest.map(|(_, when)| when));
+        let mut peers = BTreeMap::new();
+        for link in links {
+            let peer = peers.entry(link.address).or_insert(PeerStatus {
+                address: link.address,
+                bytes_sent: 0,
+                bytes_received: 0,
+                transport: None,
+                stepped_down: None,
+            });
+            peer.bytes_sent = peer.bytes_sent.saturating_add(link.sent);
+            peer.bytes_received = peer.bytes_received.saturating_add(link.received);
+            peer.transport = link.latest.map(|(transport, _)| transport);
+            if link.dialled {
+                peer.stepped_down = link.stepped_down().cloned();
+            }
+        }
+        peers.into_values().collect()
     }
 
     fn worker_status(&self, id: WorkerId) -> WorkerStatus {

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::limits::{HEARTBEAT, SILENCE};
 use kvferry_core::wire::PoolId;
-use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker};
+use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
 use super::context::{relayable, require};
+use super::waiting::LegRequest;
 use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
 
 #[derive(Debug)]
@@ -44,17 +45,30 @@ impl Worker {
 
 impl Core {
     /// A connection on the socket has agreed on a version.
-    pub fn worker_connected(&mut self, now: Instant, pid: Option<u32>) -> Result<WorkerId> {
+    pub fn worker_connected(
+        &mut self,
+        now: Instant,
+        pid: Option<u32>,
+        version: u16,
+    ) -> Result<WorkerId> {
         if self.workers.len() >= limits::WORKERS {
             let why = format!("the agent has reached its limit of {} clients", limits::WORKERS);
             return Err(ErrorKind::Limit.because(why));
         }
         let id = self.last_worker.fresh();
-        let (holding, shares, draining) = Default::default();
-        let state = State::Visiting;
-        self.workers
-            .insert(id, Worker { pid, holding, state, heard: now, beat: now, shares, draining });
-        self.cx.tell_worker(id, ToWorker::Welcome(self.welcome.clone()));
+        let worker = Worker {
+            pid,
+            holding: Holding::default(),
+            state: State::Visiting,
+            heard: now,
+            beat: now,
+            shares: Vec::new(),
+            draining: false,
+        };
+        self.workers.insert(id, worker);
+        self.cx.versions.insert(id, version);
+        let welcome = Welcome { transport: self.cx.welcome_transport(id), ..self.welcome };
+        self.cx.tell_worker(id, ToWorker::Welcome(welcome));
         Ok(id)
     }
 
@@ -99,7 +113,7 @@ impl Core {
             ToAgent::OfferEnded(end) => cx.act(Action::Measured(Measure::OfferEnded(end))),
             ToAgent::Probe { agent } => receiver.probes.ask(id, agent, &mut receiver.routes, cx),
             ToAgent::Share { memory, len } => {
-                let direct = self.welcome.transport == Transport::Rdma
+                let direct = cx.nixl_transport() == Some(Transport::Rdma)
                     && self.welcome.path != PathPolicy::Staged;
                 if direct && worker.shares.len() <= limits::DIRECT_REGIONS {
                     worker.shares.push((memory, len));
@@ -117,7 +131,9 @@ impl Core {
                 self.unregister(id, pool, &ErrorKind::SourceLost.because(why));
             }
             ToAgent::Open { leg, pool, agent, open } => {
-                receiver.open((id, leg), (pool, agent), open, pools, cx)?;
+                let (worker, began) = (id, cx.now);
+                let request = LegRequest { worker, leg, pool, agent, open, began, repeated: false };
+                receiver.open(request, pools, cx)?;
             }
             ToAgent::Start { leg } => receiver.start(id, leg, cx),
             ToAgent::Ask { leg, question } => receiver.ask(id, leg, question, cx)?,
@@ -137,6 +153,16 @@ impl Core {
             ToAgent::Refuse { leg, error } => {
                 relayable(error.to_string().len())?;
                 sender.refuse(id, leg, error, cx);
+            }
+            // Channels of both kinds are numbered together, so at most one side knows this one.
+            ToAgent::Report { channel, report } => {
+                receiver.channels.report(id, channel, &report, cx)?;
+                sender.channels.report(id, channel, &report, cx)?;
+            }
+            ToAgent::CloseChannel { channel, error } => {
+                relayable(error.to_string().len())?;
+                receiver.channels.closed_by_worker(id, channel, &error, cx)?;
+                sender.channels.closed_by_worker(id, channel, &error, cx)?;
             }
         }
         Ok(())
@@ -200,7 +226,7 @@ impl Core {
         for ring in self.pools.rings_of(id).map(|(ring, _)| ring).collect::<Vec<_>>() {
             self.close_ring(ring, &error);
         }
-        self.receiver.worker_gone(id);
+        self.receiver.worker_gone(id, &error, &mut self.cx);
         self.cx.congested.remove(&id);
         self.hang_up_if_done(id);
     }
@@ -209,6 +235,7 @@ impl Core {
         let leaving = self.workers.get(&id).is_some_and(|worker| worker.state == State::Leaving);
         if leaving && !self.receiver.reads_for(id) {
             self.workers.remove(&id);
+            self.cx.versions.remove(&id);
             self.cx.act(Action::HangUp(id));
         }
     }

@@ -7,47 +7,68 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Instant, UNIX_EPOCH};
 
-use kvferry::{Error, ErrorKind, Result, Transport};
+use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::wire::SegmentId;
+use kvferry_core::wire::channel::Connection;
 use kvferry_core::wire::local::{Memory, Slot, ToWorker};
 use serde::Serialize;
 use tokio::task::spawn_local;
 
 use super::neighbour;
-use super::worker::Connection;
-use crate::control::{self, Control, Link};
+use super::worker_socket::WorkerSocket;
+use crate::control::{self, Control, Host, LinkHandle};
 use crate::metrics::{Snapshot, Tally};
+use crate::planes::{Buffer, Done, Front, Job, Planes, Socket};
 use crate::probe::Prober;
-use crate::protocol::peer::ToSink;
-use crate::protocol::{Action, Core, LinkId, Order, Purpose, Status, WorkerId, Write, limits};
-use crate::transport::{Buffer, Done, Mover};
+use crate::protocol::negotiation::{Agreement, StepDown};
+use crate::protocol::peer::{Claim, Verdict};
+use crate::protocol::{Action, Core, Handover, LinkId, Order, Purpose, Status, WorkerId, limits};
 
-/// The running agent, shared by the tasks of its one control thread.
+/// The running agent, shared by the tasks of its front thread.
 #[derive(Clone)]
 pub struct Hub(Rc<RefCell<State>>);
 
 struct State {
     core: Core,
-    mover: Mover,
+    planes: Planes,
+    /// A transport that could not be started.
+    stepped_down: Option<StepDown>,
     control: Rc<Control>,
     prober: Prober,
     /// `None` unless metrics are served.
     tally: Option<Tally>,
-    workers: HashMap<WorkerId, Rc<Connection>>,
-    links: HashMap<LinkId, Rc<Link>>,
+    workers: HashMap<WorkerId, Rc<WorkerSocket>>,
+    links: HashMap<LinkId, Rc<LinkHandle>>,
     /// The incarnations of the agents whose exit a task waits for.
     watched: HashSet<u64>,
 }
 
 impl Hub {
-    pub(super) fn new(core: Core, mover: Mover, control: Rc<Control>, prober: Prober) -> Self {
-        let (tally, workers, links, watched) = Default::default();
-        let state = State { core, mover, control, prober, tally, workers, links, watched };
-        Self(Rc::new(RefCell::new(state)))
+    /// Also starts the planes.
+    pub(super) fn new(
+        core: Core,
+        planes: Planes,
+        control: Rc<Control>,
+        prober: Prober,
+        stepped_down: Option<StepDown>,
+    ) -> Self {
+        let hub = Self(Rc::new(RefCell::new(State {
+            core,
+            planes,
+            stepped_down,
+            control,
+            prober,
+            tally: None,
+            workers: HashMap::new(),
+            links: HashMap::new(),
+            watched: HashSet::new(),
+        })));
+        hub.change(|state| state.planes.serve(&hub.front()));
+        hub
     }
 
-    /// Gives the protocol some events, and does what follows from them.
-    pub fn with<R>(&self, events: impl FnOnce(&mut Core) -> R) -> R {
-        self.change(|state| events(&mut state.core))
+    fn front(&self) -> Rc<dyn Front> {
+        Rc::new(self.clone())
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
@@ -73,7 +94,8 @@ impl Hub {
         let status = state.core.status();
         Status {
             certificate_expires: expires.as_secs(),
-            stranded_bytes: status.stranded_bytes + state.mover.stranded_bytes(),
+            stranded_bytes: status.stranded_bytes + state.planes.one_sided.stranded_bytes(),
+            stepped_down: state.stepped_down.clone(),
             ..status
         }
     }
@@ -85,9 +107,9 @@ impl Hub {
         Snapshot { tally: tally.get_or_insert_default().read(Instant::now()), status }
     }
 
-    pub(super) fn attach(&self, connection: &Rc<Connection>) -> Result<WorkerId> {
+    pub(super) fn attach(&self, connection: &Rc<WorkerSocket>, version: u16) -> Result<WorkerId> {
         self.change(|state| {
-            let id = state.core.worker_connected(Instant::now(), connection.pid())?;
+            let id = state.core.worker_connected(Instant::now(), connection.pid(), version)?;
             state.workers.insert(id, connection.clone());
             Ok(id)
         })
@@ -102,47 +124,58 @@ impl Hub {
     }
 
     pub(super) fn finished(&self, batch: impl Iterator<Item = Done>) {
-        self.change(|State { core, mover, .. }| {
-            let now = Instant::now();
-            batch.for_each(|done| match done {
-                Done::Allocated(order, made) => {
-                    core.allocated(now, order, made.map(|made| mover.adopt(made)));
-                }
-                Done::NoDeviceRing(order, why) => core.no_device_ring(now, order, why),
-                Done::Rekeyed(segment, outcome) => core.rekeyed(now, segment, outcome),
-                Done::Reached(link, segment, outcome) => core.reached(link, segment, outcome),
-                Done::Quiet(link) => {
-                    if mover.is_quiet(link) {
-                        core.link_quiet(link);
-                    }
-                }
-                Done::GaveUp(link) => mover.give_up(link),
-                Done::Written(link, slot, outcome) => core.written(now, link, slot, outcome),
-                Done::Drained(read, bytes) => core.drained(now, read, bytes),
-            });
-        });
+        self.change(|state| batch.for_each(|done| state.finished(done)));
+    }
+}
+
+impl Host for Hub {
+    fn with<R>(&self, events: impl FnOnce(&mut Core) -> R) -> R {
+        self.change(|state| events(&mut state.core))
     }
 
-    pub fn accept_link(&self, peer: SocketAddr) -> Option<(LinkId, Rc<Link>)> {
+    fn link_accepted(
+        &self,
+        peer: SocketAddr,
+        agreement: Agreement,
+        link: &Rc<LinkHandle>,
+    ) -> Option<LinkId> {
         self.change(|state| {
-            let id = state.core.link_accepted(peer)?;
-            Some((id, state.links.entry(id).or_default().clone()))
+            let id = state.core.link_accepted(peer, agreement)?;
+            state.links.insert(id, link.clone());
+            state.planes.link_up(id, link, &self.front());
+            Some(id)
         })
     }
 
-    pub fn has_link(&self, link: LinkId) -> bool {
+    fn link_up(&self, id: LinkId, agreement: Agreement) {
+        self.change(|State { core, planes, links, .. }| {
+            links.get(&id).inspect(|link| planes.link_up(id, link, &self.front()));
+            core.link_up(Instant::now(), id, agreement);
+        });
+    }
+
+    fn has_link(&self, link: LinkId) -> bool {
         self.0.borrow().links.contains_key(&link)
     }
 
-    pub fn link_down(&self, link: LinkId, error: &Error, refused: bool) {
+    fn link_down(&self, link: LinkId, error: &Error, refused: bool) {
         self.change(|state| state.link_down(link, error, refused));
     }
+}
 
-    /// The memory of a slot, if the peer may write `len` bytes to it now.
-    pub fn granted(&self, link: LinkId, slot: Slot, len: usize) -> Result<Arc<Buffer>> {
+impl Front for Hub {
+    fn report(&self, done: Done) {
+        self.change(|state| state.finished(done));
+    }
+
+    fn granted(&self, link: LinkId, slot: Slot, len: usize) -> Result<Arc<Buffer>> {
         let state = self.0.borrow();
         state.core.check_write(link, slot, len)?;
-        Ok(state.mover.buffer(slot.segment).clone())
+        Ok(state.buffer(slot.segment))
+    }
+
+    fn judge(&self, claim: &Claim) -> Verdict {
+        self.0.borrow().core.judge(claim)
     }
 }
 
@@ -159,14 +192,19 @@ impl State {
             Action::ToSink(link, message) => self.tell_peer(link, &message),
             Action::Close(link, error) => self.close(link, &error),
             Action::Allocate(order) => self.allocate(order),
-            Action::Free { segment, .. } => self.mover.free(segment),
-            Action::Rekey(segment) => self.mover.rekey(segment),
+            Action::Free { segment, .. } => self.planes.one_sided.free(segment),
+            Action::Rekey(segment) => self.planes.one_sided.rekey(segment),
             Action::Watch { incarnation, pid } => self.watch(incarnation, pid, hub.clone()),
-            Action::Reach(reach) => self.mover.reach(reach),
-            Action::Leave(link, segment) => self.mover.leave(link, segment),
-            Action::Write(write) => self.write(write, hub),
-            Action::Store(link, slot, bytes) => self.store(link, slot, &bytes),
-            Action::Read(read) => self.mover.read(read),
+            Action::Reach(reach) => self.planes.one_sided.reach(reach),
+            Action::Leave(link, segment) => self.planes.one_sided.leave(link, segment),
+            Action::Write(write) => {
+                self.start(Job::Write { from: self.buffer(write.from.segment), write }, hub);
+            }
+            Action::Store(link, slot, bytes) => {
+                self.start(Job::Store { link, slot, into: self.buffer(slot.segment), bytes }, hub);
+            }
+            Action::Read(read) => self.start(Job::Read(read), hub),
+            Action::Connect(connect) => self.start(Job::Connect(connect), hub),
             Action::Measured(measure) => self.tally.iter_mut().for_each(|tally| tally.add(measure)),
             Action::Probe(link) => {
                 let (hub, offered) = (hub.clone(), self.prober.offer());
@@ -191,36 +229,68 @@ impl State {
         });
     }
 
-    fn write(&mut self, write: Write, hub: &Hub) {
-        let Some(link) = self.links.get(&write.link) else { return self.mover.write(write) };
-        let from = self.mover.buffer(write.from.segment);
-        let to_host = write.to.nixl.as_ref().is_none_or(|access| access.device.is_none());
-        if to_host
-            && write.len <= limits::CARRIED_BYTES
-            && let Some(bytes) = from.clone().view(write.from.index, write.len)
-        {
-            let slot = Slot { segment: write.to.id, index: write.index };
-            self.tell_peer(write.link, &ToSink::Carry { slot, bytes: bytes.to_vec() });
-            self.core.written(Instant::now(), write.link, write.from, Ok(()));
-        } else if self.mover.transport == Transport::Quic {
-            spawn_local(control::bulk::send(hub.clone(), link.clone(), from.clone(), write));
-        } else {
-            self.mover.write(write);
+    fn buffer(&self, segment: SegmentId) -> Arc<Buffer> {
+        self.planes.one_sided.buffer(segment).clone()
+    }
+
+    fn start(&mut self, job: Job, hub: &Hub) {
+        if let Some(done) = self.planes.start(job, &hub.front()) {
+            self.finished(done);
         }
     }
 
-    fn store(&mut self, link: LinkId, slot: Slot, bytes: &[u8]) {
-        let buffer = self.mover.buffer(slot.segment);
-        let stored = buffer.host().map(|host| host.write_at(buffer.offset(slot.index), bytes));
-        if !matches!(stored, Some(Ok(()))) {
-            self.close(link, &ErrorKind::Protocol.because("carried bytes fit no host slot"));
+    fn finished(&mut self, done: Done) {
+        let (core, rings, now) = (&mut self.core, &mut self.planes.one_sided, Instant::now());
+        match done {
+            Done::Allocated(order, made) => {
+                core.allocated(now, order, made.map(|made| rings.adopt(made)))
+            }
+            Done::NoDeviceRing(order, why) => core.no_device_ring(now, order, why),
+            Done::Rekeyed(segment, outcome) => core.rekeyed(now, segment, outcome),
+            Done::Reached(link, segment, outcome) => core.reached(link, segment, outcome),
+            Done::Quiet(link) => {
+                if rings.is_quiet(link) {
+                    core.link_quiet(link);
+                }
+            }
+            Done::GaveUp(link) => rings.give_up(link),
+            Done::Written(link, slot, outcome) => core.written(now, link, slot, outcome),
+            Done::Drained(read, bytes) => core.drained(now, read, bytes),
+            Done::Broken(link, error) => self.close(link, &error),
+            Done::Connected(connect, outcome, sockets) => {
+                let channel = connect.claim.channel.map(|channel| channel.id);
+                if let Some(handover) = core.connected(now, connect.link, channel, outcome) {
+                    self.hand_over(handover, sockets);
+                }
+            }
+            Done::Accepted(claim, socket) => {
+                if let Some(handover) = core.accepted(now, &claim) {
+                    self.hand_over(handover, vec![socket]);
+                }
+            }
         }
+    }
+
+    /// The agent's own descriptors are closed as soon as they have been sent.
+    fn hand_over(
+        &mut self,
+        Handover { worker, channel, role, version }: Handover,
+        sockets: Vec<Socket>,
+    ) {
+        let Some(to) = self.workers.get(&worker) else { return };
+        for Socket { file, keys } in sockets {
+            let connection = Connection { channel, role, version, keys };
+            to.push(&ToWorker::Connection(connection.into()), Some(file));
+        }
+        self.flush(worker);
     }
 
     fn tell_worker(&mut self, worker: WorkerId, message: &ToWorker) {
         let Some(connection) = self.workers.get(&worker) else { return };
         let file = match message {
-            ToWorker::Segment { id, memory: Memory::Host, .. } => self.mover.buffer(*id).fd(),
+            ToWorker::Segment { id, memory: Memory::Host, .. } => {
+                self.planes.one_sided.buffer(*id).fd()
+            }
             _ => None,
         };
         match file.map(|file| file.try_clone_to_owned()).transpose() {
@@ -262,7 +332,7 @@ impl State {
 
     fn link_down(&mut self, link: LinkId, error: &Error, refused: bool) {
         self.links.remove(&link);
-        self.mover.link_down(link);
+        self.planes.link_down(link);
         self.core.link_down(Instant::now(), link, error, refused);
     }
 
@@ -271,6 +341,6 @@ impl State {
             order.segments.iter().any(|(_, what)| matches!(what, Purpose::Import(Memory::Host, _)));
         let sharer = self.workers.get(&order.place.worker).filter(|_| imports);
         let files = sharer.map(|connection| connection.shared.take());
-        self.mover.allocate(order, files.unwrap_or_default());
+        self.planes.one_sided.allocate(order, files.unwrap_or_default());
     }
 }

@@ -1,10 +1,13 @@
-//! The running agent: one control thread for the protocol, the Unix socket and QUIC.
+//! The running agent: one front thread for the protocol, the Unix socket and QUIC.
 
 mod hub;
 mod neighbour;
 mod socket;
+mod startup;
 mod worker;
+mod worker_socket;
 
+use std::cell::RefCell;
 use std::net::{TcpListener, UdpSocket};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -17,17 +20,20 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{sleep, sleep_until};
 
-pub use self::hub::Hub;
-use self::socket::Socket;
+use self::hub::Hub;
+use self::socket::Listener;
+use self::startup::Candidates;
 use crate::config::{Config, DeviceRingChoice, PathChoice};
-use crate::control::Control;
+use crate::control::{Control, Host};
 use crate::identity::Identity;
 use crate::metrics;
+use crate::planes::one_sided::OneSided;
+use crate::planes::sockets::Sockets;
+use crate::planes::{Done, Planes};
 use crate::policy::DialPolicy;
 use crate::probe::Prober;
-use crate::protocol::peer::Greeting;
+use crate::protocol::negotiation::spell;
 use crate::protocol::{Core, DeviceRings};
-use crate::transport::{Done, Mover};
 
 /// How often the identity's files are read for a renewal.
 const RENEWAL_CHECK: Duration = Duration::from_secs(2);
@@ -40,33 +46,43 @@ pub fn run(config: &Config) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     let identity = Identity::load(&config.identity)?;
-    let udp = Control::bind(config.listen)?;
     let http = config.metrics.map(metrics::bind).transpose()?;
-    let bound = udp.local_addr()?;
-    let wildcard = bound.ip().to_canonical().is_unspecified();
-    let ip = if wildcard { config.advertised(bound).ip() } else { bound.ip() };
+    let mut candidates = Candidates::new(config);
+    let (udp, tcp) = candidates.bind(config.listen)?;
     let (report, done) = unbounded_channel();
-    let mover = Mover::start(config, ip, &report)?;
+    let one_sided = candidates.start_one_sided(config, udp.local_addr()?, &report)?;
+    let parts = Parts { identity, udp, tcp, http, candidates, one_sided, done };
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = LocalSet::new();
-    tasks.block_on(&runtime, serve(config, identity, (udp, http), mover, done))?;
+    tasks.block_on(&runtime, serve(config, parts))?;
     // Workers take a closed socket to mean that nothing writes to them any more, and peers' writes may
     // still be landing. Only the process's exit makes both safe.
     std::mem::forget((tasks, runtime));
     Ok(())
 }
 
-async fn serve(
-    config: &Config,
+/// What is opened before the front thread's runtime starts.
+struct Parts {
     identity: Identity,
-    (udp, http): (UdpSocket, Option<TcpListener>),
-    mover: Mover,
+    udp: UdpSocket,
+    tcp: Option<TcpListener>,
+    http: Option<TcpListener>,
+    candidates: Candidates,
+    one_sided: OneSided,
+    /// What the threads of `one_sided` have finished.
     done: UnboundedReceiver<Done>,
-) -> Result<()> {
-    let (address, transport) = (config.advertised(udp.local_addr()?), mover.transport);
-    let (subject, devices) = (identity.subject(), mover.devices().join(","));
-    let control = Rc::new(Control::new(udp, identity, Greeting { address, transport })?);
+}
+
+async fn serve(config: &Config, parts: Parts) -> Result<()> {
+    let Parts { identity, udp, tcp, http, candidates, one_sided, done } = parts;
+    let Candidates { transports, stepped_down } = candidates;
+    let (address, transport) = (config.advertised(udp.local_addr()?), transports[0]);
+    let (subject, devices, list) =
+        (identity.subject(), one_sided.devices().join(","), spell(&transports));
+    let identity = Rc::new(RefCell::new(identity));
+    let control = Rc::new(Control::new(udp, identity.clone(), address, &transports)?);
+    let planes = Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp)?);
     let path = match config.path {
         PathChoice::Auto => PathPolicy::Auto,
         PathChoice::Staged => PathPolicy::Staged,
@@ -79,8 +95,10 @@ async fn serve(
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
     let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
+        .with_transports(transports, config.connections)
         .with_gpus(device_rings, neighbour::this_process());
-    let hub = Hub::new(core, mover, control.clone(), Prober::new(config.socket.clone()));
+    let prober = Prober::new(config.socket.clone());
+    let hub = Hub::new(core, planes, control.clone(), prober, stepped_down);
     if let Some(listener) = http {
         hub.snapshot();
         spawn_local(answer_scrapes(hub.clone(), metrics::serve(listener)?));
@@ -92,8 +110,8 @@ async fn serve(
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
     // The socket comes last, so that its presence says that the agent is ready.
-    let socket = Socket::bind(&config.socket)?;
-    tracing::info!(%address, %transport, devices, socket = ?config.socket, subject, "serving");
+    let socket = Listener::bind(&config.socket)?;
+    tracing::info!(%address, %transport, transports = list, devices, socket = ?config.socket, subject, "serving");
 
     spawn_local(control.clone().accept(hub.clone()));
     spawn_local(keep_time(hub.clone()));

@@ -11,16 +11,17 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::stat::{Mode, umask};
 use tokio::net::UnixListener;
 
-use super::{Hub, worker};
+use super::hub::Hub;
+use super::worker;
 
 /// A socket that only this user can reach. Dropping it removes the file.
-pub(super) struct Socket {
+pub(super) struct Listener {
     listener: UnixListener,
     path: PathBuf,
     inode: u64,
 }
 
-impl Socket {
+impl Listener {
     pub fn bind(path: &Path) -> Result<Self> {
         let bind = || {
             prepare_folder(path)?;
@@ -52,7 +53,7 @@ impl Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for Listener {
     fn drop(&mut self) {
         if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
             let _ = fs::remove_file(&self.path);

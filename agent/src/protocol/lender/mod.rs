@@ -271,7 +271,7 @@ impl Lender {
     fn release(&mut self, cx: &mut Context) {
         for id in self.quarantine.release(cx.now) {
             let held = self.segments.get_mut(&id).expect("quarantine keeps it");
-            let keyed = cx.transport == Transport::Rdma;
+            let keyed = cx.nixl_transport() == Some(Transport::Rdma);
             held.state = if keyed { State::Rekeying { ordered: false } } else { State::Free };
             self.free_if_done(id, cx);
         }

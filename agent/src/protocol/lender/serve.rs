@@ -11,7 +11,7 @@ use super::Lender;
 use super::held::{Held, State};
 use crate::protocol::context::Context;
 use crate::protocol::peer::Lent;
-use crate::protocol::placement::{Cause, Fallback, OLD_PEER};
+use crate::protocol::placement::{Cause, Fallback, OLD_PEER, QUIC_ON_HOST};
 use crate::protocol::pump::LaneId;
 use crate::protocol::{LinkId, Purpose, RingId};
 
@@ -37,13 +37,15 @@ impl Lender {
         if !ring.on_device {
             return Kind::Host(cx.fallback(lane.1.ring).cloned());
         }
-        let over_tcp = link.source.as_ref().filter(|_| cx.transport == Transport::Tcp);
+        let transport = cx.ring_transport(lane.0);
+        let over_tcp = link.source.as_ref().filter(|_| transport == Some(Transport::Tcp));
         let far =
             over_tcp.map(|source| &source.process).filter(|it| !cx.process.is_neighbour_of(it));
         let in_reach = |held: &Held| held.is_on_device() && held.is_in_reach(cx.now);
         Kind::Host(Some(match (far, link.unsuitable.get(&lane.1)) {
             _ if !cx.may_use_host_rings() => return Kind::Device,
-            _ if !link.introduced => Cause::OldPeer.because(OLD_PEER),
+            _ if transport == Some(Transport::Quic) => Cause::Transport.because(QUIC_ON_HOST),
+            _ if !link.device_loans => Cause::OldPeer.because(OLD_PEER),
             (Some(source), _) if cx.process.may_be_neighbour_of(source) => {
                 Cause::NoPeerAccess.because(UNKNOWN_PLACE)
             }
@@ -122,7 +124,7 @@ impl Lender {
         let (held, link) = (self.segments.get_mut(&id).expect("it is free"), &cx.links[&lane.0]);
         let near = lane.0 == LinkId::LOCAL
             || link.source.as_ref().is_some_and(|it| cx.process.is_neighbour_of(&it.process));
-        let introduced = link.introduced;
+        let understood = link.device_loans;
         let lent = match (kind, &held.segment.memory) {
             (Kind::Device, Memory::Device(handle)) => Some(Lent::Device {
                 handle: near.then_some(*handle),
@@ -134,7 +136,7 @@ impl Lender {
             }
             _ => None,
         };
-        held.lend(lane, lent.filter(|_| introduced), cx);
+        held.lend(lane, lent.filter(|_| understood), cx);
         self.loans.insert(lane, id);
     }
 

@@ -11,10 +11,10 @@ use kvferry::{DeviceStorage, Transport};
 use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 
-use super::buffer::{Buffer, Storage};
 use super::nixl::{Nixl, Piece};
 use super::rings::obstacle;
 use super::ucx;
+use crate::planes::buffer::{Buffer, Storage};
 use crate::protocol::peer::Remote;
 use crate::protocol::{Cause, Fallback, LinkId};
 

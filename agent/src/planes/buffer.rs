@@ -4,8 +4,9 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use kvferry::{DeviceStorage, HostStorage, MemoryDescriptor, StorageError, register_with_nixl};
+use kvferry::{
+    DeviceStorage, ErrorKind, HostStorage, MemoryDescriptor, StorageError, register_with_nixl,
+};
 use kvferry_core::cuda::Gpu;
 use parking_lot::Mutex;
 
@@ -76,7 +77,11 @@ impl Buffer {
         self.gpu().map(|gpu| gpu.ordinal)
     }
 
-    pub fn host(&self) -> Option<&HostStorage> {
+    pub(super) fn is_on_host(&self) -> bool {
+        self.host().is_some()
+    }
+
+    fn host(&self) -> Option<&HostStorage> {
         self.memory().as_any().downcast_ref()
     }
 
@@ -90,11 +95,19 @@ impl Buffer {
         index as usize * self.slot_len
     }
 
-    /// The first `len` bytes of a send slot in host memory, with no copy.
-    pub fn view(self: Arc<Self>, index: u32, len: usize) -> Option<Bytes> {
-        let offset = self.offset(index);
-        let inside = self.host().is_some_and(|host| offset + len <= host.len());
-        inside.then(|| Bytes::from_owner(View { buffer: self, offset, len }))
+    /// Copies bytes out of a slot in host memory, from `offset` in it.
+    pub(super) fn read(&self, slot: u32, offset: usize, into: &mut [u8]) -> kvferry::Result<()> {
+        Ok(self.require_host()?.read_at(self.offset(slot) + offset, into)?)
+    }
+
+    /// Copies bytes into a slot in host memory, from `offset` in it.
+    pub(super) fn write(&self, slot: u32, offset: usize, bytes: &[u8]) -> kvferry::Result<()> {
+        Ok(self.require_host()?.write_at(self.offset(slot) + offset, bytes)?)
+    }
+
+    fn require_host(&self) -> kvferry::Result<&HostStorage> {
+        let on_gpu = || ErrorKind::Transport.because("the quic transport needs a host ring");
+        self.host().ok_or_else(on_gpu)
     }
 
     /// Copies `len` bytes at `from` to `to` in another buffer, and returns once they are there.
@@ -117,23 +130,6 @@ impl Buffer {
             }
         }
         Ok(())
-    }
-}
-
-struct View {
-    buffer: Arc<Buffer>,
-    offset: usize,
-    len: usize,
-}
-
-impl AsRef<[u8]> for View {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: `view` has checked the range, which the buffer keeps mapped. The worker leaves a slot
-        // alone until its write has ended, and quinn only copies the bytes into packets, so a worker
-        // that breaks that rule spoils nothing but its own checksum.
-        unsafe {
-            std::slice::from_raw_parts((self.buffer.addr() + self.offset) as *const u8, self.len)
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use kvferry::{DeviceStorage, ErrorKind, Result};
 use kvferry_core::cuda::can_reach;
 use kvferry_core::wire::SegmentId;
 
-use super::buffer::Buffer;
+use crate::planes::buffer::Buffer;
 use crate::protocol::{LinkId, Reach};
 
 #[derive(Debug, Default)]

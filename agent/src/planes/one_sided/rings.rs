@@ -16,10 +16,10 @@ use kvferry_core::limits::{
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Memory;
 
-use super::buffer::{Buffer, Storage};
 use super::gpus;
 use super::nixl::Nixl;
 use crate::config::Config;
+use crate::planes::buffer::{Buffer, Storage};
 use crate::protocol::peer::Remote;
 use crate::protocol::{Cause, Fallback, Order, Place, Purpose, Segment};
 

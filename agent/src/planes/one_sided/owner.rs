@@ -14,11 +14,11 @@ use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::Done;
-use super::buffer::Buffer;
 use super::neighbours::Neighbours;
 use super::nixl::{Nixl, Piece, Posted};
 use super::rings::{Maker, Rings};
+use crate::planes::buffer::Buffer;
+use crate::planes::plane::Done;
 use crate::protocol::peer::Remote;
 use crate::protocol::{LinkId, Order, Reach, Read, Write};
 use crate::topology::Placement;

@@ -9,7 +9,7 @@ use kvferry_core::cuda::Gpu;
 use kvferry_core::wire::SegmentId;
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
-use super::buffer::Buffer;
+use crate::planes::buffer::Buffer;
 use crate::protocol::LinkId;
 use crate::protocol::peer::{NixlAccess, Remote};
 

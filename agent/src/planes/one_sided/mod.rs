@@ -1,9 +1,8 @@
-//! The agent's memory, and the one place that moves bytes with NIXL.
+//! The plane of `rdma` and `tcp`: the memory of the rings, and the one place that calls NIXL.
 //!
 //! Each RDMA card, or else the whole agent, has one [owner](owner) thread. A worker's rings belong to
 //! the owner of its nearest card, so workers on different cards never queue behind one another.
 
-mod buffer;
 pub mod devices;
 mod gpus;
 mod neighbours;
@@ -16,45 +15,27 @@ pub mod ucx;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
-use kvferry_core::wire::local::Slot;
 use tokio::sync::mpsc::UnboundedSender;
 
-pub use self::buffer::Buffer;
 use self::gpus::Gpus;
 use self::owner::{Command, Owner};
 use self::rings::Rings;
-use crate::config::{Config, TransportChoice};
-use crate::protocol::peer::Remote;
-use crate::protocol::{
-    Cause, Fallback, LinkId, Order, OrderId, Purpose, Reach, Read, ReadId, Segment, Write,
-};
+use super::buffer::Buffer;
+use super::plane::{Done, Front, Job, Plane};
+use crate::config::Config;
+use crate::protocol::{Cause, LinkId, Order, Purpose, Reach, Read, Segment, Write};
 use crate::topology::Topology;
-
-/// What the owners have finished.
-#[derive(Debug)]
-pub enum Done {
-    Allocated(OrderId, kvferry::Result<Vec<(Segment, Arc<Buffer>)>>),
-    NoDeviceRing(OrderId, Fallback),
-    Rekeyed(SegmentId, kvferry::Result<Remote>),
-    Reached(LinkId, SegmentId, kvferry::Result<()>),
-    Written(LinkId, Slot, kvferry::Result<()>),
-    Drained(ReadId, kvferry::Result<u64>),
-    /// One owner has no write left for a link that is down.
-    Quiet(LinkId),
-    /// It has stopped waiting for one, which may therefore land at any time.
-    GaveUp(LinkId),
-}
 
 /// Hands the protocol's work to the owner threads.
 #[derive(Debug)]
-pub struct Mover {
-    pub transport: Transport,
+pub struct OneSided {
     topology: Topology,
     rings: Arc<Rings>,
     gpus: Arc<Gpus>,
@@ -65,16 +46,38 @@ pub struct Mover {
     buffers: HashMap<SegmentId, Arc<Buffer>>,
 }
 
-impl Mover {
-    /// `ip` is where peers reach this agent. It sets variables, so call it before any thread starts.
-    pub fn start(config: &Config, ip: IpAddr, done: &UnboundedSender<Done>) -> Result<Self> {
-        let (transport, devices) = choose(config, ip)?;
-        if transport != Transport::Quic {
-            ucx::configure(transport, ip);
-            kvferry::storage::load_nixl().with_context(|| {
-                format!("the {transport} transport needs NIXL, which --transport quic does not")
-            })?;
-        }
+impl OneSided {
+    /// Starts NIXL for `rdma` or `tcp`. `ip` is where peers reach this agent. It sets variables, so
+    /// call it before any thread starts.
+    pub fn with_nixl(
+        config: &Config,
+        transport: Transport,
+        ip: IpAddr,
+        done: &UnboundedSender<Done>,
+    ) -> Result<Self> {
+        let devices = match transport {
+            Transport::Rdma => devices::usable_rdma_ports(&config.rdma_devices)?,
+            _ => vec![devices::interface_of(ip)?],
+        };
+        ucx::configure(transport, ip);
+        kvferry::storage::load_nixl()
+            .with_context(|| format!("the {transport} transport needs NIXL"))?;
+        Self::spawn(config, transport, devices.into_iter().map(Some).collect(), done)
+    }
+
+    /// A plane that only makes rings, and copies between them. They suit `quic`, which is the only
+    /// transport between rings that is left.
+    pub fn without_nixl(config: &Config, done: &UnboundedSender<Done>) -> Result<Self> {
+        Self::spawn(config, Transport::Quic, vec![None], done)
+    }
+
+    /// Starts an owner for each network device.
+    fn spawn(
+        config: &Config,
+        transport: Transport,
+        devices: Vec<Option<String>>,
+        done: &UnboundedSender<Done>,
+    ) -> Result<Self> {
         let topology = Topology::detect()?;
         let rings = Arc::new(Rings::new(config, transport));
         let owners = devices.into_iter().enumerate().map(|(index, device)| {
@@ -83,7 +86,6 @@ impl Mover {
         });
         let owners = owners.collect::<Result<_>>()?;
         Ok(Self {
-            transport,
             topology,
             rings,
             gpus: Arc::default(),
@@ -126,7 +128,7 @@ impl Mover {
 
     fn allocate_on_gpu(&self, order: Order, owner: Owner) {
         let (id, gpus, done) = (order.id, self.gpus.clone(), self.done.clone());
-        let port = owner.device.clone().filter(|_| self.transport == Transport::Rdma);
+        let port = owner.device.clone().filter(|_| self.rings.transport == Transport::Rdma);
         let prepare = move || match gpus
             .open(order.place.gpu.as_ref().expect("it is for a GPU"), port.as_deref())
         {
@@ -169,8 +171,7 @@ impl Mover {
     }
 
     /// Writes with NIXL or, on the local link, copies.
-    pub fn write(&self, write: Write) {
-        let from = self.buffer(write.from.segment).clone();
+    fn write(&self, write: Write, from: Arc<Buffer>) {
         let owner = &self.owners[from.owner];
         owner.send(match write.link {
             LinkId::LOCAL => Command::Copy(from, self.buffer(write.to.id).clone(), write),
@@ -178,15 +179,9 @@ impl Mover {
         });
     }
 
-    pub fn read(&self, read: Read) {
+    fn read(&self, read: Read) {
         let into: Vec<_> = read.to.iter().map(|id| self.buffer(*id).clone()).collect();
         self.owners[into[0].owner].send(Command::Read(into, read));
-    }
-
-    /// Gives up the link's writes, and in time what NIXL knows of its peer.
-    pub fn link_down(&mut self, link: LinkId) {
-        *self.closing.entry(link).or_default() += self.owners.len();
-        self.owners.iter().for_each(|owner| owner.send(Command::LinkDown(link)));
     }
 
     /// Takes a [`Done::Quiet`], and says whether it was the last owner's.
@@ -202,22 +197,29 @@ impl Mover {
     }
 }
 
-/// The transport, and the network device of each owner.
-fn choose(config: &Config, ip: IpAddr) -> Result<(Transport, Vec<Option<String>>)> {
-    let rdma = || {
-        let ports = devices::usable_rdma_ports(&config.rdma_devices)?;
-        anyhow::Ok((Transport::Rdma, ports.into_iter().map(Some).collect()))
-    };
-    let quic = (Transport::Quic, vec![None]);
-    match config.transport {
-        TransportChoice::Quic => Ok(quic),
-        TransportChoice::Tcp => Ok((Transport::Tcp, vec![Some(devices::interface_of(ip)?)])),
-        TransportChoice::Auto if config.rdma_devices.is_empty() => rdma().or_else(|why| {
-            tracing::warn!("bytes will move over QUIC, which is slower than RDMA: {why}");
-            Ok(quic)
-        }),
-        TransportChoice::Auto | TransportChoice::Rdma => {
-            rdma().context("cannot move bytes over RDMA; mend that, or choose --transport quic")
+impl Plane for OneSided {
+    fn takes(&self, job: &Job) -> bool {
+        match job {
+            Job::Write { write, .. } => {
+                matches!(write.transport, None | Some(Transport::Rdma | Transport::Tcp))
+            }
+            Job::Read(_) => true,
+            Job::Store { .. } | Job::Connect(_) => false,
         }
+    }
+
+    fn start(&mut self, job: Job, _: &Rc<dyn Front>) -> Option<Done> {
+        match job {
+            Job::Write { write, from } => self.write(write, from),
+            Job::Read(read) => self.read(read),
+            Job::Store { .. } | Job::Connect(_) => unreachable!("it does not take them"),
+        }
+        None
+    }
+
+    /// In time NIXL also forgets what it knows of the link's peer.
+    fn link_down(&mut self, link: LinkId) {
+        *self.closing.entry(link).or_default() += self.owners.len();
+        self.owners.iter().for_each(|owner| owner.send(Command::LinkDown(link)));
     }
 }

@@ -1,0 +1,51 @@
+//! Copies of a send slot's bytes, which QUIC keeps until the peer has acknowledged them.
+//!
+//! A slot is memory that its worker can change at any time, so it cannot be lent to QUIC as a slice.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kvferry::Result;
+use parking_lot::Mutex;
+
+use crate::planes::buffer::Buffer;
+
+/// Small enough to be in the processor's cache still when it is encrypted.
+pub(super) const PIECE_BYTES: usize = 256 << 10;
+/// Pieces that are kept for reuse, as fresh memory costs more in page faults than the copy does.
+const SPARE_PIECES: usize = 32;
+
+#[derive(Clone, Default)]
+pub(super) struct Pieces {
+    spare: Arc<Mutex<Vec<Vec<u8>>>>,
+}
+
+impl Pieces {
+    /// Copies `len` bytes, at most [`PIECE_BYTES`], from `offset` in a slot.
+    pub fn copy(&self, from: &Buffer, slot: u32, offset: usize, len: usize) -> Result<Bytes> {
+        let memory = self.spare.lock().pop().unwrap_or_else(|| vec![0; PIECE_BYTES]);
+        let mut piece = Piece { memory, home: self.clone() };
+        from.read(slot, offset, &mut piece.memory[..len])?;
+        Ok(Bytes::from_owner(piece).slice(..len))
+    }
+}
+
+struct Piece {
+    memory: Vec<u8>,
+    home: Pieces,
+}
+
+impl AsRef<[u8]> for Piece {
+    fn as_ref(&self) -> &[u8] {
+        &self.memory
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        let mut spare = self.home.spare.lock();
+        if spare.len() < SPARE_PIECES {
+            spare.push(std::mem::take(&mut self.memory));
+        }
+    }
+}
