@@ -8,7 +8,7 @@ pub use kvferry_bench::child::Args as ChildArgs;
 use kvferry_bench::child::QuicTls;
 
 use crate::identity::{Identity, SERVER_NAME};
-use crate::transport::ucx;
+use crate::planes::one_sided::ucx;
 
 pub fn run(args: Args) -> Result<()> {
     kvferry_bench::run(args, &ucx::FOR_GPUS)
