@@ -5,7 +5,8 @@ use std::io;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{bench, commands, config, doctor, topology, transport};
+use crate::planes::one_sided;
+use crate::{commands, config, doctor, topology};
 
 /// Moves LLM KV caches from prefill workers to decode workers
 #[derive(Debug, Parser)]
@@ -23,9 +24,9 @@ enum Command {
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]
-    BenchChild(bench::child::Args),
+    BenchChild(commands::bench::ChildArgs),
     #[command(hide = true)]
-    GpuTrial(transport::trial::Args),
+    GpuTrial(one_sided::trial::Args),
 }
 
 /// Runs the command, whose name comes first in `args`, and returns its exit status.
@@ -62,7 +63,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Command::command(), "kvferry", &mut script);
             Ok(io::Write::write_all(&mut io::stdout(), &script)?)
         }
-        Command::BenchChild(args) => bench::child::run(args),
-        Command::GpuTrial(args) => transport::trial::run(args),
+        Command::BenchChild(args) => commands::bench::run_child(args),
+        Command::GpuTrial(args) => one_sided::trial::run(args),
     }
 }

@@ -13,4 +13,5 @@ pub mod geometry;
 pub mod limits;
 pub mod sockets;
 pub mod storage;
+mod storage_error;
 pub mod wire;

@@ -10,6 +10,7 @@ use super::channel::{Connection, Report};
 use super::leg::Payload;
 use super::{ChannelId, LegId, OfferEnd, PoolId, RequestId, SegmentId};
 use crate::error::{Error, ErrorKind};
+pub use crate::geometry::Run;
 
 /// How two agents move bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -291,14 +292,6 @@ pub struct Chunk {
 pub struct Slot {
     pub segment: SegmentId,
     pub index: u32,
-}
-
-/// Bytes that are contiguous in both pools, each end given as a region and an offset in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
-    pub from: (u32, u64),
-    pub to: (u32, u64),
-    pub len: u64,
 }
 
 /// How one process reaches another's memory.
