@@ -13,12 +13,12 @@ use crate::{bench, commands, config, doctor, topology};
 #[command(name = "kvferry", version)]
 enum Command {
     Agent(config::AgentArgs),
-    Certs(commands::certs::Args),
-    Status(commands::status::Args),
-    Doctor(doctor::Args),
+    Certs(commands::certs::CertsArgs),
+    Status(commands::status::StatusArgs),
+    Doctor(doctor::DoctorArgs),
     Bench(commands::bench::Args),
-    Plan(commands::plan::Args),
-    Topology(topology::Args),
+    Plan(commands::plan::PlanArgs),
+    Topology(topology::TopologyArgs),
     /// Print a script that completes this command in a shell
     Completions {
         shell: clap_complete::Shell,
@@ -26,7 +26,7 @@ enum Command {
     #[command(hide = true)]
     BenchChild(bench::child::Args),
     #[command(hide = true)]
-    GpuTrial(one_sided::trial::Args),
+    GpuTrial(one_sided::trial::TrialArgs),
 }
 
 /// Runs the command, whose name comes first in `args`, and returns its exit status.

@@ -10,25 +10,24 @@ mod peer;
 mod replay;
 
 use kvferry_agent::protocol::Cause;
-use kvferry_agent::protocol::peer::{Greeting, Introduction, Lent, ToSink, ToSource};
+use kvferry_agent::protocol::peer::{
+    Claim, Greeting, Introduction, Lent, Terms, ToSink, ToSource, Verdict,
+};
 use kvferry_agent::{policy, protocol};
 
 const V1: &str = include_str!("v1/peer.txt");
 const V2: &str = include_str!("v2/peer.txt");
 
-/// The lines of an enum that has gained variants, as one section.
-fn in_all_versions(name: &str) -> String {
-    let [first, second] = [V1, V2].map(|golden| file::section(golden, name).trim_end());
-    format!("# {name}\n{first}\n{second}")
-}
-
 /// Released agents speak what the files say, so a line's bytes never change.
 #[test]
 fn messages_between_two_agents_keep_their_form() {
     file::values::<Greeting>(V1, "Greeting");
+    file::values::<Terms>(V2, "Terms");
+    file::values::<Claim>(V2, "Claim");
+    file::variants::<Verdict>(V2, "Verdict");
     file::values::<Introduction>(V2, "Introduction");
-    file::variants::<ToSource>(&in_all_versions("ToSource"), "ToSource");
-    file::variants::<ToSink>(&in_all_versions("ToSink"), "ToSink");
+    file::variants::<ToSource>(&file::joined(&[V1, V2], "ToSource"), "ToSource");
+    file::variants::<ToSink>(&file::joined(&[V1, V2], "ToSink"), "ToSink");
     file::variants::<Lent>(V2, "Lent");
     file::variants::<Cause>(V2, "Cause");
 }

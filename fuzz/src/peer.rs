@@ -9,17 +9,21 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Transport};
+use kvferry_core::wire::channel::Report;
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{
     Chunk, Gpu, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
 };
-use kvferry_core::wire::{LegId, PoolId, RequestId, SegmentId, codec};
+use kvferry_core::wire::{ChannelId, LegId, PoolId, RequestId, SegmentId, codec};
 
 use crate::input::Input;
 use crate::policy::DialPolicy;
-use crate::protocol::peer::{Greeting, Introduction, Lent, Process, Remote, ToSink, ToSource};
+use crate::protocol::negotiation::{Agreement, first_over_rings};
+use crate::protocol::peer::{
+    Claim, Greeting, Introduction, Lent, Process, Remote, Secret, Terms, ToSink, ToSource, Verdict,
+};
 use crate::protocol::{
-    Action, Core, DeviceRings, LinkId, Order, Purpose, ReadId, Segment, WorkerId,
+    Action, Connect, Core, DeviceRings, LinkId, Order, Purpose, ReadId, Segment, WorkerId,
 };
 
 const POOL: PoolId = PoolId(1);
@@ -35,6 +39,8 @@ enum Event {
     Worker(ToAgent),
     ToSource(LinkId, ToSource),
     ToSink(LinkId, ToSink),
+    /// A TCP connection, with the claim and the verdict that the input has made up for it, if any.
+    Connect(Connect, Option<Verdict>),
     // These come from the agent's own transport, which may be late but never lies.
     Allocated(Order),
     Written(LinkId, Slot),
@@ -49,6 +55,8 @@ struct World {
     cores: [Core; 2],
     /// Whether the two speak version 2.
     introduced: bool,
+    /// The protocol version of each worker.
+    versions: [u16; 2],
     queue: VecDeque<(usize, Event)>,
     /// The other agent's name for each link of each agent.
     links: BTreeMap<(usize, LinkId), LinkId>,
@@ -59,6 +67,10 @@ struct World {
 pub fn peer(input: &[u8]) {
     let _ = (codec::decode::<Greeting>(input), codec::decode::<ToSource>(input));
     let _ = (codec::decode::<Introduction>(input), codec::decode::<ToSink>(input));
+    let _ = (codec::decode::<Claim>(input), codec::decode::<Verdict>(input));
+    if let Ok(terms) = codec::decode::<Terms>(input) {
+        let _ = Agreement::between(&terms, &Terms::new(address(0), &[Transport::Tls]));
+    }
 
     let mut input = Input(input);
     let mut world = World::new(&mut input);
@@ -68,8 +80,14 @@ pub fn peer(input: &[u8]) {
     world.leave();
     for status in world.cores.iter().map(Core::status) {
         assert_eq!(
-            [status.workers, status.legs, status.slots_in_use, status.lent_segments],
-            [0; 4]
+            [
+                status.workers,
+                status.legs,
+                status.channels,
+                status.slots_in_use,
+                status.lent_segments
+            ],
+            [0; 5]
         );
     }
     assert_eq!(world.segments, BTreeSet::new(), "segments were never freed");
@@ -96,16 +114,33 @@ impl World {
             0 => (DeviceRings::Always, true),
             version => (DeviceRings::WherePossible, version < 3),
         };
+        let transports = match (setup % 7, introduced) {
+            (1, true) => vec![Transport::Tls],
+            (2 | 3, true) => vec![Transport::Tls, transport],
+            (4, true) => vec![transport, Transport::Plain, Transport::Quic],
+            (5, true) => vec![Transport::Quic, transport],
+            _ => vec![transport],
+        };
+        let versions = [16, 32].map(|bit| if setup & bit == 0 { 2 } else { 1 });
         let welcome = |side| Welcome { address: address(side), transport, path };
         let cores = [0, 1].map(|side| {
             let machine = Some(if apart { side as u128 } else { 0 });
             let process = Process { incarnation: side as u64, machine, namespace: Some(0), pid: 1 };
-            Core::new(now, welcome(side), DialPolicy::default()).with_gpus(device_rings, process)
+            Core::new(now, welcome(side), DialPolicy::default())
+                .with_transports(transports.clone(), 1)
+                .with_gpus(device_rings, process)
         });
-        let (queue, links, segments) = Default::default();
-        let mut world = Self { now, cores, introduced, queue, links, segments };
+        let mut world = Self {
+            now,
+            cores,
+            introduced,
+            versions,
+            queue: VecDeque::new(),
+            links: BTreeMap::new(),
+            segments: BTreeSet::new(),
+        };
         for side in [0, 1] {
-            assert_eq!(world.cores[side].worker_connected(now, None), Ok(WORKER));
+            assert_eq!(world.cores[side].worker_connected(now, None, versions[side]), Ok(WORKER));
             let share = ToAgent::Share { memory: Memory::Host, len: 4096 };
             let gpu = (!on_host[side]).then(|| Gpu { uuid: [0; 16], pci_bus_id: String::new() });
             let register = ToAgent::Register { pool: POOL, gpu, host_ring: None };
@@ -130,6 +165,12 @@ impl World {
                 Some((_, Event::Worker(message))) => input.rewrite(message),
                 Some((_, Event::ToSource(_, message))) => input.rewrite(message),
                 Some((_, Event::ToSink(_, message))) => input.rewrite(message),
+                Some((_, Event::Connect(connect, _))) if input.flag() => {
+                    input.rewrite(&mut connect.claim)
+                }
+                Some((_, Event::Connect(_, verdict))) => {
+                    input.rewrite(verdict.insert(Verdict::OldWorker))
+                }
                 _ => {}
             },
             9 if input.flag() => say(ToAgent::Close { leg }),
@@ -141,6 +182,12 @@ impl World {
             }
             13 => self.wait(Duration::from_millis(250 * input.below(128) as u64)),
             14 => self.cut(side),
+            15 => {
+                let channel = ChannelId(input.below(4) as u64);
+                let error = ErrorKind::Closed.because("idle");
+                self.queue
+                    .push_back((side, Event::Worker(ToAgent::CloseChannel { channel, error })));
+            }
             _ => {}
         }
     }
@@ -180,9 +227,10 @@ impl World {
         let Some((side, event)) = self.queue.pop_front() else { return false };
         let (core, now) = (&mut self.cores[side], self.now);
         match event {
+            Event::Connect(connect, verdict) => self.connect(side, &connect, verdict),
             Event::Worker(message) => core.handle_worker(now, WORKER, message),
-            Event::ToSource(link, message) => core.handle_sink(now, link, message),
-            Event::ToSink(link, message) => core.handle_source(now, link, message),
+            Event::ToSource(link, message) => core.handle_as_source(now, link, message),
+            Event::ToSink(link, message) => core.handle_as_sink(now, link, message),
             Event::Written(link, slot) => {
                 if link == LinkId::LOCAL || self.links.contains_key(&(side, link)) {
                     core.written(now, link, slot, Ok(()));
@@ -211,6 +259,21 @@ impl World {
         true
     }
 
+    fn connect(&mut self, side: usize, connect: &Connect, made_up: Option<Verdict>) {
+        let (source, claim) = (&mut self.cores[1 - side], &connect.claim);
+        let verdict = source.judge(claim);
+        if let Verdict::Accepted { .. } = verdict {
+            assert!(source.accepted(self.now, claim).is_some() && self.versions[1 - side] >= 2);
+        }
+        self.act(1 - side);
+        let outcome = match made_up.unwrap_or(verdict) {
+            Verdict::UnknownLink => Err("another agent answers there".into()),
+            verdict => Ok(verdict),
+        };
+        let channel = claim.channel.map(|channel| channel.id);
+        self.cores[side].connected(self.now, connect.link, channel, outcome);
+    }
+
     fn act(&mut self, side: usize) {
         let (now, other) = (self.now, 1 - side);
         while let Some(action) = self.cores[side].poll_action() {
@@ -218,16 +281,22 @@ impl World {
             let mut later = |side, event| self.queue.push_back((side, event));
             match action {
                 Action::ToWorker(_, message) => {
+                    check_version_1(&message, self.versions[side]);
                     answer(message).into_iter().for_each(|it| later(side, Event::Worker(it)));
                 }
                 Action::Dial(link, to) if to == address(other) => {
-                    let theirs = self.cores[other].link_accepted(address(side)).unwrap();
+                    let sink = Terms::new(address(side), self.cores[side].proposal(Some(link)));
+                    let mut source = Terms::new(to, self.cores[other].proposal(None));
+                    source.capabilities.retain(|_| self.introduced);
+                    let agreement = Agreement::between(&sink, &source).unwrap();
+                    let theirs =
+                        self.cores[other].link_accepted(address(side), agreement.clone()).unwrap();
                     self.links.extend([((side, link), theirs), ((other, theirs), link)]);
                     if self.introduced {
-                        let source = self.cores[other].introduce(theirs);
+                        let source = self.cores[other].introduce(theirs, Secret::default());
                         self.cores[side].introduced(link, source);
                     }
-                    self.cores[side].link_up(now, link);
+                    self.cores[side].link_up(now, link, agreement);
                 }
                 Action::Dial(link, _) => self.cores[side].link_down(now, link, &lost(), false),
                 Action::ToSource(link, message) => {
@@ -259,6 +328,7 @@ impl World {
                     assert!(self.segments.contains(&(side, slot.segment)));
                     assert!(bytes.len() <= SLOT_LEN && slot.index < SLOTS);
                 }
+                Action::Connect(connect) => later(side, Event::Connect(connect, None)),
                 Action::Read(read) => later(side, Event::Drained(read.id)),
                 _ => {}
             }
@@ -273,15 +343,31 @@ fn check_version_2(action: &Action, introduced: bool) {
         | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
             assert!(introduced && why.detail.len() <= MOST_DETAIL);
         }
-        Action::ToSource(_, ToSource::LendAs { .. } | ToSource::Settle { .. })
-        | Action::ToSink(_, ToSink::Settled { .. }) => assert!(introduced),
+        Action::ToSource(
+            _,
+            ToSource::LendAs { .. } | ToSource::Settle { .. } | ToSource::CloseChannel { .. },
+        )
+        | Action::Connect(_)
+        | Action::ToSink(_, ToSink::Settled { .. } | ToSink::CloseChannel { .. }) => {
+            assert!(introduced)
+        }
         _ => {}
     }
 }
 
+/// A worker of version 1 is told nothing that it could not decode.
+fn check_version_1(message: &ToWorker, version: u16) {
+    let is_new = match message {
+        ToWorker::Welcome(welcome) => first_over_rings(&[welcome.transport]).is_none(),
+        ToWorker::Reroute { .. } | ToWorker::ChannelDown { .. } | ToWorker::Carried { .. } => true,
+        _ => false,
+    };
+    assert!(version >= 2 || !is_new, "{message:?}");
+}
+
 impl Event {
     fn is_message(&self) -> bool {
-        matches!(self, Self::Worker(_) | Self::ToSource(..) | Self::ToSink(..))
+        matches!(self, Self::Worker(_) | Self::ToSource(..) | Self::ToSink(..) | Self::Connect(..))
     }
 }
 
@@ -303,6 +389,12 @@ fn answer(message: ToWorker) -> Vec<ToAgent> {
         ToWorker::Reply { leg, .. } => vec![ToAgent::Start { leg }],
         ToWorker::Drained { leg, .. } => vec![ToAgent::Ask { leg, question: payload }],
         ToWorker::Arrived { slot, .. } => vec![ToAgent::Emptied { slot }],
+        ToWorker::Reroute { channel, .. } => {
+            vec![ToAgent::Report {
+                channel,
+                report: Report { bytes: 600, legs: 1, failures: Vec::new() },
+            }]
+        }
         ToWorker::Failed { leg, .. } => vec![ToAgent::Close { leg }],
         _ => Vec::new(),
     }

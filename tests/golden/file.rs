@@ -23,6 +23,12 @@ pub fn section<'a>(file: &'a str, name: &str) -> &'a str {
     rest.split("\n\n").next().unwrap()
 }
 
+/// The lines of an enum that has gained variants, from each version's file, as one section.
+pub fn joined(files: &[&str], name: &str) -> String {
+    let sections: Vec<_> = files.iter().map(|file| section(file, name).trim_end()).collect();
+    format!("# {name}\n{}", sections.join("\n"))
+}
+
 /// Checks that each value of a section is encoded as its line says and decodes back, and returns them.
 pub fn values<T>(file: &str, name: &str) -> Vec<T>
 where

@@ -1,12 +1,13 @@
-//! Version 1 of all that the library sends, byte for byte.
+//! Each version of all that the library sends, byte for byte.
 //!
-//! Released workers and agents speak what the files in `v1` say, so a line's bytes never change. A new
+//! Released workers and agents speak what the files in `v1` and `v2` say, so a line's bytes never change. A new
 //! variant gets a new line, and anything else a new version.
 
 mod file;
 mod slots;
 
 use kvferry::{DType, ErrorKind, Key, OfferEnd, PoolAddress, Transport};
+use kvferry_core::wire::channel::{Cipher, Role};
 use kvferry_core::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
 use kvferry_core::wire::local::{Memory, PathPolicy, ToAgent, ToWorker};
 use kvferry_core::wire::ticket::Ticket;
@@ -30,16 +31,19 @@ fn tickets_and_pool_addresses_keep_their_form() {
 
 #[test]
 fn messages_between_a_worker_and_its_agent_keep_their_form() {
-    let golden = include_str!("v1/local.txt");
+    let (golden, added) = (include_str!("v1/local.txt"), include_str!("v2/local.txt"));
+    let both = |name| file::joined(&[golden, added], name);
     for hello in file::values::<Hello>(golden, "Hello") {
         assert_eq!(Hello::default().negotiate(&hello), Ok(1));
     }
-    file::variants::<ToAgent>(golden, "ToAgent");
-    file::variants::<ToWorker>(golden, "ToWorker");
+    file::variants::<ToAgent>(&both("ToAgent"), "ToAgent");
+    file::variants::<ToWorker>(&both("ToWorker"), "ToWorker");
     file::variants::<OfferEnd>(golden, "OfferEnd");
-    file::variants::<Transport>(golden, "Transport");
+    file::variants::<Transport>(&both("Transport"), "Transport");
     file::variants::<PathPolicy>(golden, "PathPolicy");
     file::variants::<Memory>(golden, "Memory");
+    file::variants::<Role>(added, "Role");
+    file::variants::<Cipher>(added, "Cipher");
 }
 
 #[test]

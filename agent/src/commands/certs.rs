@@ -10,7 +10,7 @@ use crate::identity::{self, Identity, Request};
 
 /// Make a new cluster identity, or a certificate for one more node
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct CertsArgs {
     /// Folder to write to; nothing in it is overwritten
     #[arg(value_name = "DIR")]
     pub dir: PathBuf,
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 /// Writes the identity, and says what to do with it.
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: CertsArgs) -> Result<()> {
     let request = Request {
         name: args.name,
         valid_for: args.valid_for.unwrap_or(Request::default().valid_for),

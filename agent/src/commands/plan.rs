@@ -10,7 +10,7 @@ use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 /// Size a deployment from a Hugging Face config.json
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct PlanArgs {
     /// A config.json, or the folder that holds one
     config: PathBuf,
     /// Context lengths in tokens, such as 4096 or 8k,32k,1M (32k is 32,768)
@@ -40,7 +40,7 @@ pub struct Args {
 }
 
 /// Prints the plan for each context length.
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: PlanArgs) -> anyhow::Result<()> {
     let mut options = Options::default();
     options.batch = args.batch;
     options.tp = args.tp;

@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
+use crate::protocol::negotiation::{StepDown, spell};
 use crate::protocol::{Status, Traffic};
 use crate::visit::Visit;
 
@@ -16,7 +17,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Show a running agent's transfers, workers and peers
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     /// The agent's socket [default: as for `kvferry agent`]
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
@@ -30,7 +31,7 @@ pub struct Args {
     watch: bool,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: StatusArgs) -> Result<()> {
     let socket = args.socket.unwrap_or_else(kvferry::default_socket_path);
     let (mut out, mut last) = (io::stdout().lock(), None);
     loop {
@@ -64,18 +65,20 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
         });
         size(of(status)) + &rate.unwrap_or_default()
     };
-    let Status { version, address, transport, offers, pulls, held_blocks, .. } = status;
+    let Status { version, address, offers, pulls, held_blocks, .. } = status;
     let Status { slots_in_use, lent_segments, quarantined_segments, .. } = status;
     let mut text = format!(
-        "kvferry {version} at {address}, over {transport}{}\n\
+        "kvferry {version} at {address}, over {}{}\n\
          open:  {offers} offers and {pulls} pulls, holding {held_blocks} blocks\n\
          moved: {} sent, {} received\n\
          rings: {}; {slots_in_use} slots in use, {lent_segments} segments lent, {quarantined_segments} quarantined\n",
+        spell(status.all_transports()),
         if status.draining { ", draining" } else { "" },
         moved(|status| status.bytes_sent),
         moved(|status| status.bytes_received),
         size(status.ring_bytes),
     );
+    text.extend(status.stepped_down.iter().map(|step| step_down("this agent", step)));
     if status.stranded_bytes > 0 {
         let stranded = size(status.stranded_bytes);
         text +=
@@ -104,10 +107,20 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
         [&[pid][..], &counts, &[rings.collect::<Vec<_>>().join("\n")]].concat()
     });
     let peers = status.peer_details.iter().map(|peer| {
-        vec![peer.address.to_string(), size(peer.bytes_sent), size(peer.bytes_received)]
+        let transport = peer.transport.map_or("-".into(), |transport| transport.to_string());
+        vec![peer.address.to_string(), size(peer.bytes_sent), size(peer.bytes_received), transport]
+    });
+    let steps = status.peer_details.iter().filter_map(|peer| {
+        Some(step_down(&format!("the link to {}", peer.address), peer.stepped_down.as_ref()?))
     });
     text + &table(&["worker", "pools", "offers", "pulls", "rings"], workers)
-        + &table(&["peer", "sent", "received"], peers)
+        + &table(&["peer", "sent", "received", "transport"], peers)
+        + &steps.collect::<String>()
+}
+
+/// The reason can be a peer's words.
+fn step_down(who: &str, StepDown { from, why }: &StepDown) -> String {
+    format!("{who} has stepped down from {from}: {}\n", why.replace(char::is_control, " "))
 }
 
 fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {

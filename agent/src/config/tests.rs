@@ -56,6 +56,7 @@ fn every_setting_means_the_same_as_a_flag_and_as_a_key() {
         ("advertise", "192.0.2.1"),
         ("identity", "/other"),
         ("transport", "TCP"),
+        ("connections", "7"),
         ("path", "staged"),
         ("allow_peers", "10.0.0.0/8,fd00::1"),
         ("rdma_devices", "mlx5_0,mlx5_1"),
@@ -160,7 +161,7 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
         ("[agent]\npath = 'auto'", "line 3: unknown section \"agent\""),
         (
             "transport = 'udp'",
-            "line 3: invalid value \"udp\" for transport: expected one of auto, rdma, tcp, quic",
+            "line 3: invalid value \"udp\" for transport: expected one of auto, rdma, tcp, quic, tls, plain",
         ),
         (
             "listen = 'localhost:7470'",
@@ -237,5 +238,20 @@ fn tickets_carry_the_bound_address_unless_another_is_advertised() {
     ] {
         let config = flags(&format!("--identity id --listen 127.0.0.1:0 {line}")).unwrap();
         assert_eq!(config.advertised("127.0.0.1:4000".parse().unwrap()).to_string(), expected);
+    }
+}
+
+#[test]
+fn transports_are_listed_in_order_of_preference() {
+    let listed = [Transport::Plain, Transport::Tcp];
+    assert_eq!(flags("--identity /id --transport plain,tcp").unwrap().transports, listed);
+    for line in ["transport = 'plain,tcp'", "transport = ['plain', 'tcp']"] {
+        assert_eq!(file(line, "--identity /id").unwrap().transports, listed);
+    }
+    for (list, words) in
+        [("auto,tls", "part of a list"), ("rdma,tcp", "only one"), ("tls,tls", "twice")]
+    {
+        let error = flags(&format!("--identity /id --transport {list}")).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
     }
 }

@@ -105,7 +105,7 @@ pub async fn dial(
             let connection = link.connection.get_or_init(|| connection);
             tracing::debug!(%peer, link = id.0, transports = ?agreement.transports, "connected");
             host.link_up(id, agreement);
-            let Err(error) = run(&host, id, &link, (send, reader), Core::handle_source).await;
+            let Err(error) = run(&host, id, &link, (send, reader), Core::handle_as_sink).await;
             Loss::closing(connection, peer, error)
         }
         Ok(_) => return,
@@ -140,7 +140,7 @@ pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Inco
         link.push(&host.with(|core| core.introduce(id, Secret(secret.expose()))));
     }
     tracing::debug!(%peer, link = id.0, "accepted");
-    let Err(error) = run(&host, id, &link, (send, reader), Core::handle_sink).await;
+    let Err(error) = run(&host, id, &link, (send, reader), Core::handle_as_source).await;
     end(&host, id, &Loss::closing(connection, peer, error));
 }
 

@@ -14,6 +14,7 @@ use super::Level::{Failure, Note, Warning};
 use crate::identity::Identity;
 use crate::probe;
 use crate::protocol::Status;
+use crate::protocol::negotiation::{StepDown, spell};
 use crate::visit::Visit;
 
 /// cert-manager renews a 90-day certificate with 30 days left, so one with fewer than this was missed.
@@ -35,7 +36,7 @@ impl Running {
 
 /// A transfer whose every byte was compared.
 #[derive(Serialize)]
-pub(super) struct Transfer {
+pub(super) struct VerifiedPull {
     address: SocketAddr,
     verified: bool,
     transport: Transport,
@@ -54,8 +55,8 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
             return Finding::new(level, "agent", format!("{error:#}"), remedy);
         }
     };
-    let Status { version, address, transport, .. } = status;
-    let detail = format!("kvferry {version} at {address}, over {transport}");
+    let Status { version, address, .. } = status;
+    let detail = format!("kvferry {version} at {address}, over {}", spell(status.all_transports()));
     let (level, trouble, remedy) = if status.draining {
         (Warning, "it is draining".into(), "wait until it has exited, and start it again")
     } else if status.stranded_bytes > 0 {
@@ -63,6 +64,9 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
         let remedy =
             "it comes back once they have exited or reconnected; a frozen agent must be ended";
         (Warning, format!("lost peers hold {bytes} of GPU memory"), remedy)
+    } else if let Some(StepDown { from, why }) = &status.stepped_down {
+        let remedy = "mend that and restart the agent, or leave the transport out of --transport";
+        (Warning, format!("it has stepped down from {from}: {why}"), remedy)
     } else if address.ip().to_canonical().is_loopback() {
         (Note, "no other machine can reach it".into(), "give --listen an address of this node")
     } else {
@@ -100,7 +104,7 @@ fn expiry(check: &'static str, whose: &str, end: SystemTime) -> Finding {
     }
 }
 
-pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<Transfer>) {
+pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<VerifiedPull>) {
     let stats = match probe::pull(socket, address) {
         Ok(stats) => stats,
         Err(error) => {
@@ -117,10 +121,30 @@ pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<T
         Finding::new(Warning, "peer", detail, "give --peer the address of another node's agent")
     } else {
         let speed = format!("{gb_per_s:.2} GB/s over {transport}");
-        Finding::ok("peer", format!("pulled {size} from {address} at {speed}, every byte verified"))
+        let detail = format!("pulled {size} from {address} at {speed}, every byte verified");
+        match step_down(socket, address) {
+            None => Finding::ok("peer", detail),
+            Some(StepDown { from, why }) => {
+                let detail = format!("{detail}, but only by stepping down from {from}: {why}");
+                let remedy = match from {
+                    Transport::Rdma => "check the RDMA fabric between the two nodes",
+                    _ => "let TCP through to the peer's --listen port, as well as UDP",
+                };
+                Finding::new(Warning, "peer", detail, remedy)
+            }
+        }
     };
     let path = path.to_string();
-    (finding, Some(Transfer { address, verified: true, transport, path, bytes, seconds, gb_per_s }))
+    (
+        finding,
+        Some(VerifiedPull { address, verified: true, transport, path, bytes, seconds, gb_per_s }),
+    )
+}
+
+/// Why the agent does not pull from `peer` over the best transport that both have, if it does not.
+fn step_down(socket: &Path, peer: SocketAddr) -> Option<StepDown> {
+    let peers = Running::find(socket).ok()?.status.peer_details;
+    peers.into_iter().find(|it| it.address == peer)?.stepped_down
 }
 
 fn remedy(kind: Option<ErrorKind>) -> &'static str {
@@ -133,10 +157,13 @@ fn remedy(kind: Option<ErrorKind>) -> &'static str {
             "give both nodes identities from one cluster and correct clocks, and list the peer in this \
              agent's --allow-peers"
         }
-        Some(ErrorKind::Incompatible) => "run the same release and --transport on both nodes",
+        Some(ErrorKind::Incompatible) => {
+            "give both agents a --transport list with one in common; quic is in every release"
+        }
         Some(ErrorKind::Transport | ErrorKind::TimedOut | ErrorKind::Expired) => {
-            "the agents can talk, but their data path is down or very slow: check the RDMA fabric, or \
-             for tcp that firewalls pass every TCP port, and that the MTUs agree"
+            "the agents can talk, but their data path is down or very slow: for tls and plain check \
+             that firewalls pass TCP to the peer's --listen port, for tcp that they pass every TCP \
+             port, for rdma check the fabric, and for all that the MTUs agree"
         }
         Some(ErrorKind::Corrupt) => "check the network cards and the memory of both nodes",
         _ => "read the logs of both agents",

@@ -16,7 +16,7 @@ pub(super) fn findings(agent: Option<&Status>) -> Vec<Finding> {
     let gpus: Vec<_> = gpus.collect();
     let workers = agent.iter().flat_map(|status| &status.worker_details);
     let rings: Vec<_> = workers.flat_map(|worker| &worker.rings).collect();
-    let over_rdma = agent.is_some_and(|status| status.transport == Transport::Rdma);
+    let over_rdma = agent.is_some_and(|status| status.all_transports().contains(&Transport::Rdma));
     let proofs = prove(&gpus, if over_rdma { &rings } else { &[] });
     let mut findings = vec![visible(&gpus), gpudirect(&proofs)];
     if !gpus.is_empty() || rings.iter().any(|ring| ring.gpu.is_some()) {

@@ -14,7 +14,7 @@ use crate::topology::Topology;
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
 pub(super) struct Machine {
-    /// The running agent's.
+    /// The running agent's transport that needs NIXL, or else its first.
     transport: Option<Transport>,
     /// Where it is.
     nixl: Result<String, String>,
@@ -41,7 +41,11 @@ impl Machine {
         let shmem = read("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
         let (nixl, topology) = (kvferry::storage::load_nixl(), Topology::detect());
         Self {
-            transport: agent.map(|agent| agent.status.transport),
+            transport: agent.map(|Running { status, .. }| {
+                let mut all = status.all_transports().iter().copied();
+                all.find(|it| matches!(it, Transport::Rdma | Transport::Tcp))
+                    .unwrap_or(status.transport)
+            }),
             nixl: nixl.map(|path| path.display().to_string()).map_err(|error| error.to_string()),
             has_rdma_cards: !devices::rdma_ports().is_empty(),
             rdma: devices::usable_rdma_ports(&[]).map_err(|error| error.to_string()),
@@ -69,9 +73,10 @@ impl Machine {
             (Some(Transport::Rdma | Transport::Tcp), _) => {
                 (Note, "the running agent has found one; run this in its environment to see which")
             }
-            (None, Ok(_)) => (Failure, "install it: the agent will choose rdma, which needs it"),
             (_, Ok(_)) => (Warning, "install it, to use this node's RDMA cards"),
-            (_, Err(_)) => (Note, "install it for --transport rdma or tcp; quic does without"),
+            (_, Err(_)) => {
+                (Note, "install it for --transport rdma or tcp; tls, plain and quic do without")
+            }
         };
         Finding::new(level, "nixl", error, remedy)
     }
@@ -84,7 +89,12 @@ impl Machine {
             (Ok(ports), Some(other)) => {
                 let detail =
                     format!("{} could be used, but the agent uses {other}", ports.join(", "));
-                Finding::new(Warning, "rdma", detail, "start every agent with --transport rdma")
+                Finding::new(
+                    Warning,
+                    "rdma",
+                    detail,
+                    "install NIXL, and start the agent with --transport auto or a list that has rdma",
+                )
             }
             (Err(why), transport) if self.has_rdma_cards => {
                 let level = if transport == Some(Transport::Rdma) { Failure } else { Warning };
@@ -92,7 +102,7 @@ impl Machine {
                 Finding::new(level, "rdma", why, remedy)
             }
             (Err(why), _) => {
-                let remedy = "if this node has a card, load its driver; without one, quic is used";
+                let remedy = "if this node has a card, load its driver; without one, auto uses tls";
                 Finding::new(Note, "rdma", why, remedy)
             }
         }
@@ -106,7 +116,7 @@ impl Machine {
         let pins = self.transport.map_or(self.rdma.is_ok(), |used| used == Transport::Rdma);
         let (level, effect) = match pins {
             true => (Warning, "RDMA refuses rings past that"),
-            false => (Note, "rings past that can be swapped out"),
+            false => (Note, "rings past that can be swapped out, which tls and plain do not mind"),
         };
         let detail = format!("{whose} may lock {}, and {effect}", ByteSize(limit));
         Finding::new(level, "memlock", detail, remedy)
@@ -182,7 +192,7 @@ mod tests {
         assert_eq!(troubles(|m| m.transport = Some(Transport::Quic)), [("rdma", Warning)]);
         assert_eq!(
             troubles(|m| (m.transport, m.nixl) = (None, Err("".into()))),
-            [("nixl", Failure)]
+            [("nixl", Warning)]
         );
         let far =
             |m: &mut Machine| m.numa = Ok((2, vec![("0000:3b:00.0".into(), "mlx5_0".into())]));

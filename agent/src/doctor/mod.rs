@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use self::agent::{Running, Transfer};
+use self::agent::{Running, VerifiedPull};
 use self::machine::Machine;
 use crate::config;
 use crate::visit::Visit;
@@ -22,7 +22,7 @@ const START_WAIT: Duration = Duration::from_secs(5);
 
 /// Check this node and its agent, and say how to mend what is wrong
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// Also pull a test pattern from this agent, through the local one, and check every byte
     #[arg(long, value_name = "IP:PORT", value_parser = config::socket_addr)]
     peer: Option<SocketAddr>,
@@ -72,15 +72,15 @@ impl Finding {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Diagnosis {
     /// Whether no finding is a failure.
     ok: bool,
     findings: Vec<Finding>,
     /// `None` unless a peer's pattern has arrived intact.
-    peer: Option<Transfer>,
+    peer: Option<VerifiedPull>,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: DoctorArgs) -> Result<()> {
     let socket = args.socket.unwrap_or_else(kvferry::default_socket_path);
     let deadline = Instant::now() + if args.peer.is_some() { START_WAIT } else { Duration::ZERO };
     while Visit::start(&socket).is_err() && Instant::now() < deadline {
@@ -97,7 +97,7 @@ pub fn run(args: Args) -> Result<()> {
 
     let failed = findings.iter().filter(|finding| finding.level == Level::Failure);
     let failed: Vec<_> = failed.map(|finding| finding.check).collect();
-    let report = Report { ok: failed.is_empty(), findings, peer: peer.flatten() };
+    let report = Diagnosis { ok: failed.is_empty(), findings, peer: peer.flatten() };
     let text = match args.json {
         true => serde_json::to_string_pretty(&report)? + "\n",
         false => report.findings.iter().map(line).collect(),

@@ -18,9 +18,9 @@ const LABEL_LIFE: Duration = Duration::from_secs(3600);
 /// Clones share the histograms.
 #[derive(Clone)]
 pub struct Tally {
-    pub(super) peers: HashMap<SocketAddr, Peer>,
+    pub(super) peers: HashMap<SocketAddr, PeerTally>,
     /// The peers that have no label, and errors that have no peer.
-    pub(super) other: Peer,
+    pub(super) other: PeerTally,
     /// `None` stands for bytes between two workers of this agent.
     pub(super) transports: HashMap<Option<Transport>, Moved>,
     /// By the transport that was passed over.
@@ -42,7 +42,7 @@ pub(super) struct Moved {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Peer {
+pub(super) struct PeerTally {
     pub moved: Moved,
     pub errors: BTreeMap<ErrorKind, u64>,
     /// The first reading since its last measure.
@@ -61,7 +61,7 @@ impl Default for Tally {
         let failures = (0..=u8::MAX.into()).map(|code: u16| Some(ErrorKind::from(code)));
         Self {
             peers: HashMap::new(),
-            other: Peer::default(),
+            other: PeerTally::default(),
             transports: HashMap::new(),
             step_downs: HashMap::new(),
             by_stage: ["gather", "wire", "scatter", "leg"].map(member),
@@ -109,7 +109,7 @@ impl Tally {
         add(self.transports.entry(transport).or_default());
     }
 
-    fn peer(&mut self, address: Option<SocketAddr>) -> &mut Peer {
+    fn peer(&mut self, address: Option<SocketAddr>) -> &mut PeerTally {
         let room = self.peers.len() < PEER_LABELS;
         let peer = match address.filter(|address| room || self.peers.contains_key(address)) {
             Some(address) => self.peers.entry(address).or_default(),

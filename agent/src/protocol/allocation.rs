@@ -26,17 +26,17 @@ impl Core {
                 Ok(regions) => self.pools.imported(pool, regions, &mut self.cx),
                 Err(error) => self.pools.refuse(|id, _| id == pool, &error, &mut self.cx),
             }
-        } else if let Some(ring) = self.receiver.lender.take_order(order) {
+        } else if let Some(ring) = self.sink.lender.take_order(order) {
             match outcome {
-                Ok(segments) => self.receiver.lender.add_segments(ring, segments, &mut self.cx),
+                Ok(segments) => self.sink.lender.add_segments(ring, segments, &mut self.cx),
                 Err(error) => self.no_receive_segment(ring, &error),
             }
-        } else if let Some(ring) = self.sender.pump.rings.take_order(order) {
+        } else if let Some(ring) = self.source.scheduler.rings.take_order(order) {
             match outcome {
                 Ok(segments) => {
                     segments.into_iter().for_each(|send| self.add_send_slots(ring, send))
                 }
-                Err(error) => self.sender.no_send_slots(ring, &error, &mut self.cx),
+                Err(error) => self.source.no_send_slots(ring, &error, &mut self.cx),
             }
         } else {
             outcome.iter().flatten().for_each(|unwanted| self.cx.free(unwanted.remote.id));
@@ -54,26 +54,26 @@ impl Core {
     /// The answer to an [`Action::Rekey`](super::Action::Rekey).
     pub fn rekeyed(&mut self, now: Instant, segment: SegmentId, outcome: Result<Remote>) {
         self.cx.now = now;
-        self.receiver.lender.rekeyed(segment, outcome, &mut self.cx);
+        self.sink.lender.rekeyed(segment, outcome, &mut self.cx);
     }
 
     /// The first segment holds the send slots, and the others receive.
     fn open_ring(&mut self, id: RingId, mut segments: Vec<Segment>) {
         self.add_send_slots(id, segments.remove(0));
-        self.receiver.lender.add_ring(id, self.pools.rings[&id].place.clone());
-        self.receiver.lender.add_segments(id, segments, &mut self.cx);
+        self.sink.lender.add_ring(id, self.pools.rings[&id].place.clone());
+        self.sink.lender.add_segments(id, segments, &mut self.cx);
         self.pools.announce(&mut self.cx);
     }
 
     fn add_send_slots(&mut self, id: RingId, segment: Segment) {
         let ring = self.pools.rings.get_mut(&id).expect("it awaited the order");
         self.cx.tell_worker(ring.place.worker, segment.announcement(&ring.place));
-        self.sender.pump.rings.add(id, &ring.place, &segment);
+        self.source.scheduler.rings.add(id, &ring.place, &segment);
         ring.sends.push(segment);
     }
 
     fn no_receive_segment(&mut self, ring: RingId, error: &Error) {
-        let stuck = self.receiver.lender.order_failed(ring, &mut self.cx);
-        self.receiver.fail_where(|lane| stuck.contains(lane), error, &mut self.cx);
+        let stuck = self.sink.lender.order_failed(ring, &mut self.cx);
+        self.sink.fail_where(|lane| stuck.contains(lane), error, &mut self.cx);
     }
 }

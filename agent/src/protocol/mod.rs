@@ -4,28 +4,19 @@
 //! relays what the two libraries say, and decides only which slot goes where, and when.
 
 mod action;
-mod admission;
 mod allocation;
-mod borrowed;
-mod channels;
+mod channel;
 mod context;
 mod ids;
-mod lender;
 pub mod limits;
 mod link;
 pub mod negotiation;
 pub mod peer;
 mod placement;
 mod pools;
-mod probes;
-mod pump;
-mod quarantine;
-mod receiver;
-mod routes;
-mod send_rings;
-mod sender;
+mod sink;
+mod source;
 mod status;
-mod waiting;
 mod workers;
 
 use std::collections::BTreeMap;
@@ -33,6 +24,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, Result, Transport};
+use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{Slot, ToWorker, Welcome};
 use kvferry_core::wire::{ChannelId, SegmentId};
 
@@ -46,9 +38,8 @@ use self::negotiation::Agreement;
 use self::peer::{Claim, Introduction, Process, Secret, ToSink, ToSource, Verdict};
 pub use self::placement::{Cause, DeviceRings, Fallback, Location, Traffic};
 use self::pools::Pools;
-use self::receiver::Receiver;
-use self::routes::Routes;
-use self::sender::Sender;
+use self::sink::Sink;
+use self::source::Source;
 pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
 use self::workers::Worker;
 use crate::policy::DialPolicy;
@@ -59,8 +50,8 @@ pub struct Core {
     welcome: Welcome,
     workers: BTreeMap<WorkerId, Worker>,
     pools: Pools,
-    sender: Sender,
-    receiver: Receiver,
+    source: Source,
+    sink: Sink,
     cx: Context,
     last_worker: WorkerId,
     next_tick: Instant,
@@ -72,8 +63,8 @@ impl Core {
         Self {
             workers: BTreeMap::new(),
             pools: Pools::default(),
-            sender: Sender::default(),
-            receiver: Receiver::new(Routes::new(welcome.address, policy)),
+            source: Source::default(),
+            sink: Sink::new(welcome.address, policy),
             cx: Context::new(now, &welcome),
             last_worker: WorkerId::default(),
             next_tick: now,
@@ -105,18 +96,18 @@ impl Core {
                 self.close_link(link, error);
                 continue;
             }
-            self.receiver.place_waiting(&self.pools, &mut self.cx);
+            self.sink.place_waiting(&self.pools, &mut self.cx);
             if self.cx.actions.is_empty() {
-                self.sender.pump.run(&mut self.cx);
+                self.source.scheduler.run(&mut self.cx);
                 self.pools.sweep(&mut self.cx);
             }
             let now = self.cx.now;
             match self.cx.actions.pop_front()? {
                 Action::ToSource(LinkId::LOCAL, message) => {
-                    self.handle_sink(now, LinkId::LOCAL, message);
+                    self.handle_as_source(now, LinkId::LOCAL, message);
                 }
                 Action::ToSink(LinkId::LOCAL, message) => {
-                    self.handle_source(now, LinkId::LOCAL, message);
+                    self.handle_as_sink(now, LinkId::LOCAL, message);
                 }
                 Action::ToSource(link, _)
                 | Action::ToSink(link, _)
@@ -161,9 +152,9 @@ impl Core {
         self.cx.now = now;
         if let Some(state) = self.cx.links.get_mut(&link) {
             state.come_up(agreement);
-            self.receiver.waiting.mark_changed(link);
-            self.receiver.lender.quarantine.met(link, &mut self.cx);
-            self.receiver.lender.serve_all(&mut self.cx);
+            self.sink.waiting.mark_changed(link);
+            self.sink.lender.quarantine.met(link, &mut self.cx);
+            self.sink.lender.serve_all(&mut self.cx);
         }
     }
 
@@ -172,8 +163,8 @@ impl Core {
     pub fn link_down(&mut self, now: Instant, link: LinkId, error: &Error, refused: bool) {
         self.cx.now = now;
         let Some(&Link { address, up, .. }) = self.cx.links.get(&link) else { return };
-        self.sender.link_down(link, error, &mut self.cx);
-        self.receiver.link_down((link, address), error, refused && up, &mut self.cx);
+        self.source.link_down(link, error, &mut self.cx);
+        self.sink.link_down((link, address), error, refused && up, &mut self.cx);
         self.cx.links.remove(&link);
     }
 
@@ -187,33 +178,39 @@ impl Core {
         outcome: Result<Verdict, String>,
     ) -> Option<Handover> {
         self.cx.now = now;
-        self.receiver.connected(link, channel, outcome, &mut self.cx)
+        self.sink.connected(link, channel, outcome, &mut self.cx)
     }
 
     /// What to answer a TCP connection from a member of the cluster.
     pub fn judge(&self, claim: &Claim) -> Verdict {
-        self.sender.channels.judge(claim, &self.pools, &self.cx)
+        self.source.channels.judge(claim, &self.pools, &self.cx)
     }
 
     /// A connection has been told that its claim is accepted. With no [`Handover`], close it.
     pub fn accepted(&mut self, now: Instant, claim: &Claim) -> Option<Handover> {
         self.cx.now = now;
-        self.sender.channels.admit(claim, &self.pools, &mut self.cx)
+        self.source.channels.admit(claim, &self.pools, &mut self.cx)
     }
 
     /// The last write of a link that is down has ended.
     pub fn link_quiet(&mut self, link: LinkId) {
-        self.sender.unsettled.quiet(link, &mut self.cx);
+        self.source.unsettled.quiet(link, &mut self.cx);
     }
 
     /// The answer to an [`Action::Watch`].
     pub fn peer_exited(&mut self, now: Instant, incarnation: u64) {
-        self.receiver.lender.quarantine.exited(incarnation, now);
+        self.sink.lender.quarantine.exited(incarnation, now);
+    }
+
+    /// The answer to an [`Action::Probe`].
+    pub fn probe_offered(&mut self, now: Instant, link: LinkId, answer: Result<Payload>) {
+        self.cx.now = now;
+        self.cx.tell_sink(link, ToSink::Probe(answer));
     }
 
     /// The answer to an [`Action::Reach`].
     pub fn reached(&mut self, link: LinkId, segment: SegmentId, outcome: Result<()>) {
-        self.sender.pump.borrowed.reached(link, segment, outcome, &mut self.cx);
+        self.source.scheduler.borrowed.reached(link, segment, outcome, &mut self.cx);
     }
 
     fn close_link(&mut self, link: LinkId, error: Error) {
@@ -231,15 +228,15 @@ impl Core {
     }
 
     /// A message from a peer that has dialled this agent.
-    pub fn handle_sink(&mut self, now: Instant, link: LinkId, message: ToSource) {
+    pub fn handle_as_source(&mut self, now: Instant, link: LinkId, message: ToSource) {
         self.on_link(now, link, |core| {
-            core.sender.handle(link, message, &core.pools, &mut core.cx)
+            core.source.handle(link, message, &core.pools, &mut core.cx)
         });
     }
 
     /// A message from a peer that this agent has dialled.
-    pub fn handle_source(&mut self, now: Instant, link: LinkId, message: ToSink) {
-        self.on_link(now, link, |core| core.receiver.handle(link, message, &mut core.cx));
+    pub fn handle_as_sink(&mut self, now: Instant, link: LinkId, message: ToSink) {
+        self.on_link(now, link, |core| core.sink.handle(link, message, &mut core.cx));
     }
 
     /// Takes an event of a link that is still open. An error closes the link before its next event.
@@ -254,16 +251,16 @@ impl Core {
 
     /// Whether the peer may now write `len` bytes to the slot, for a transport that can be told no.
     pub fn check_write(&self, link: LinkId, slot: Slot, len: usize) -> Result<()> {
-        self.receiver.lender.granted(link, slot, len).map(drop)
+        self.sink.lender.granted(link, slot, len).map(drop)
     }
 
     /// After a failed write nobody knows what has landed or will, so the link goes with it.
     pub fn written(&mut self, now: Instant, link: LinkId, slot: Slot, outcome: Result<()>) {
         self.cx.now = now;
         match outcome {
-            Ok(()) => self.sender.pump.written(link, slot, &mut self.cx),
+            Ok(()) => self.source.scheduler.written(link, slot, &mut self.cx),
             Err(error) if link == LinkId::LOCAL => {
-                self.sender.write_failed(slot, error, &mut self.cx);
+                self.source.write_failed(slot, error, &mut self.cx);
             }
             Err(error) => self.close_link(link, error),
         }
@@ -272,7 +269,7 @@ impl Core {
     /// A direct read has ended, with the bytes that it brought.
     pub fn drained(&mut self, now: Instant, read: ReadId, bytes: Result<u64>) {
         self.cx.now = now;
-        if let Some(worker) = self.receiver.drained(read, bytes, &mut self.cx) {
+        if let Some(worker) = self.sink.drained(read, bytes, &mut self.cx) {
             self.hang_up_if_done(worker);
         }
     }
@@ -287,11 +284,11 @@ impl Core {
         self.next_tick = now + limits::TICK;
         self.watch_workers(late);
         let idle = if self.draining { Duration::ZERO } else { limits::LOAN_IDLE };
-        self.sender.pump.borrowed.expire(idle, now);
-        self.sender.pump.tick(&mut self.cx);
-        self.receiver.tick(&mut self.cx);
-        if self.draining && self.receiver.legs() == 0 {
-            self.receiver.lender.recall_all(&mut self.cx);
+        self.source.scheduler.borrowed.expire(idle, now);
+        self.source.scheduler.tick(&mut self.cx);
+        self.sink.tick(&mut self.cx);
+        if self.draining && self.sink.legs() == 0 {
+            self.sink.lender.recall_all(&mut self.cx);
         }
     }
 
@@ -307,8 +304,8 @@ impl Core {
     pub fn is_drained(&self) -> bool {
         self.draining
             && self.workers.values().all(Worker::is_drained)
-            && self.sender.legs() + self.receiver.legs() + self.receiver.lender.lent() == 0
-            && self.sender.pump.borrowed.is_empty()
-            && !self.receiver.routes.is_delivering(&self.cx)
+            && self.source.legs() + self.sink.legs() + self.sink.lender.lent() == 0
+            && self.source.scheduler.borrowed.is_empty()
+            && !self.sink.routes.is_delivering(&self.cx)
     }
 }

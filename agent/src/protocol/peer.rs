@@ -268,6 +268,9 @@ pub struct Lane {
     pub ring: RingId,
 }
 
+/// A lane, among those of all links.
+pub(super) type LaneId = (LinkId, Lane);
+
 /// An agent's memory, as its peers name it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Remote {

@@ -56,7 +56,7 @@ impl Pools {
     }
 
     /// The pool that a peer wants to pull from.
-    pub fn source(&self, id: PoolId) -> Result<&Pool> {
+    pub fn wanted(&self, id: PoolId) -> Result<&Pool> {
         self.serving(id).ok_or_else(|| {
             ErrorKind::SourceLost.because(
                 "the ticket's pool is not at its agent: its worker has died, restarted or closed it",

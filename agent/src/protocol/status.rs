@@ -117,8 +117,8 @@ impl Core {
         let peers = self.peer_status();
         let total =
             |of: fn(&WorkerStatus) -> u64| workers.iter().map(of).fold(0, u64::saturating_add);
-        let lender = &self.receiver.lender;
-        let (offering, pulling) = (&self.sender.channels, &self.receiver.channels);
+        let lender = &self.sink.lender;
+        let (offering, pulling) = (&self.source.channels, &self.sink.channels);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             address: self.welcome.address,
@@ -132,14 +132,13 @@ impl Core {
             workers: workers.len() as u64,
             peers: peers.len() as u64,
             held_blocks: total(|worker| worker.held_blocks),
-            legs: (self.sender.legs() + self.receiver.legs() + offering.legs() + pulling.legs())
-                as u64,
+            legs: (self.source.legs() + self.sink.legs() + offering.legs() + pulling.legs()) as u64,
             channels: (offering.count() + pulling.count()) as u64,
-            slots_in_use: (self.sender.pump.slots_in_use() + lender.slots_in_use()) as u64,
+            slots_in_use: (self.source.scheduler.slots_in_use() + lender.slots_in_use()) as u64,
             lent_segments: lender.lent() as u64,
             quarantined_segments: lender.quarantined() as u64,
             stranded_bytes: lender.stranded_bytes(),
-            notices: self.receiver.routes.notices() as u64,
+            notices: self.sink.routes.notices() as u64,
             ring_bytes: total(|worker| worker.rings.iter().map(|ring| ring.bytes).sum()),
             device_bytes: total(WorkerStatus::device_bytes),
             moved_through: self.cx.moved_through,
@@ -194,7 +193,7 @@ impl Core {
     fn ring_status(&self, id: RingId) -> impl Iterator<Item = RingStatus> {
         let ring = &self.pools.rings[&id];
         Location::ALL.into_iter().filter_map(move |location| {
-            let segments = ring.sends.iter().chain(self.receiver.lender.segments_of(id));
+            let segments = ring.sends.iter().chain(self.sink.lender.segments_of(id));
             let mut here = segments.filter(|it| it.location(&ring.place) == location).peekable();
             let first = *here.peek()?;
             let bytes = here.map(|segment| segment.remote.len).sum();

@@ -8,14 +8,14 @@ use kvferry_core::wire::PoolId;
 use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
 use super::context::{relayable, require};
-use super::waiting::LegRequest;
+use super::sink::LegRequest;
 use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Worker {
     pub pid: Option<u32>,
     pub holding: Holding,
-    state: State,
+    state: WorkerState,
     heard: Instant,
     beat: Instant,
     /// The regions of the pool that it is about to register.
@@ -25,7 +25,7 @@ pub(super) struct Worker {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum State {
+enum WorkerState {
     /// It has asked for status or a probe at most.
     Visiting,
     Attached,
@@ -35,7 +35,7 @@ enum State {
 
 impl Worker {
     pub fn is_attached(&self) -> bool {
-        self.state == State::Attached
+        self.state == WorkerState::Attached
     }
 
     pub fn is_drained(&self) -> bool {
@@ -59,7 +59,7 @@ impl Core {
         let worker = Worker {
             pid,
             holding: Holding::default(),
-            state: State::Visiting,
+            state: WorkerState::Visiting,
             heard: now,
             beat: now,
             shares: Vec::new(),
@@ -70,6 +70,11 @@ impl Core {
         let welcome = Welcome { transport: self.cx.welcome_transport(id), ..self.welcome };
         self.cx.tell_worker(id, ToWorker::Welcome(welcome));
         Ok(id)
+    }
+
+    /// The agent's first transport, as far as the worker's version can name it.
+    pub fn transport_for(&self, worker: WorkerId) -> Transport {
+        self.cx.welcome_transport(worker)
     }
 
     /// Whether the worker has more unsent than [`limits::CONGESTED_BYTES`].
@@ -84,14 +89,14 @@ impl Core {
     pub fn handle_worker(&mut self, now: Instant, id: WorkerId, message: ToAgent) {
         self.cx.now = now;
         let Some(worker) =
-            self.workers.get_mut(&id).filter(|worker| worker.state != State::Leaving)
+            self.workers.get_mut(&id).filter(|worker| worker.state != WorkerState::Leaving)
         else {
             return;
         };
         worker.heard = now;
         let visits = matches!(message, ToAgent::Status | ToAgent::Probe { .. });
-        if worker.state == State::Visiting && !visits {
-            worker.state = State::Attached;
+        if worker.state == WorkerState::Visiting && !visits {
+            worker.state = WorkerState::Attached;
             tracing::debug!(worker = id.0, pid = worker.pid, "a worker has attached");
             if self.draining {
                 self.cx.tell_worker(id, ToWorker::Draining);
@@ -103,7 +108,7 @@ impl Core {
     }
 
     fn dispatch(&mut self, id: WorkerId, message: ToAgent) -> Result<()> {
-        let Self { workers, pools, sender, receiver, cx, .. } = self;
+        let Self { workers, pools, source, sink, cx, .. } = self;
         let worker = workers.get_mut(&id).expect("it was just heard");
         match message {
             ToAgent::Heartbeat | ToAgent::Status => {}
@@ -111,7 +116,7 @@ impl Core {
             ToAgent::Draining => worker.draining = true,
             ToAgent::PullEnded(outcome) => cx.act(Action::Measured(Measure::PullEnded(outcome))),
             ToAgent::OfferEnded(end) => cx.act(Action::Measured(Measure::OfferEnded(end))),
-            ToAgent::Probe { agent } => receiver.probes.ask(id, agent, &mut receiver.routes, cx),
+            ToAgent::Probe { agent } => sink.probes.ask(id, agent, &mut sink.routes, cx),
             ToAgent::Share { memory, len } => {
                 let direct = cx.nixl_transport() == Some(Transport::Rdma)
                     && self.welcome.path != PathPolicy::Staged;
@@ -133,36 +138,36 @@ impl Core {
             ToAgent::Open { leg, pool, agent, open } => {
                 let (worker, began) = (id, cx.now);
                 let request = LegRequest { worker, leg, pool, agent, open, began, repeated: false };
-                receiver.open(request, pools, cx)?;
+                sink.open(request, pools, cx)?;
             }
-            ToAgent::Start { leg } => receiver.start(id, leg, cx),
-            ToAgent::Ask { leg, question } => receiver.ask(id, leg, question, cx)?,
-            ToAgent::Read { leg, runs } => receiver.read(id, leg, runs, cx),
-            ToAgent::Emptied { slot } => receiver.lender.emptied(id, slot, cx)?,
-            ToAgent::Close { leg } => receiver.close(id, leg, cx),
+            ToAgent::Start { leg } => sink.start(id, leg, cx),
+            ToAgent::Ask { leg, question } => sink.ask(id, leg, question, cx)?,
+            ToAgent::Read { leg, runs } => sink.read(id, leg, runs, cx),
+            ToAgent::Emptied { slot } => sink.lender.emptied(id, slot, cx)?,
+            ToAgent::Close { leg } => sink.close(id, leg, cx),
             ToAgent::Notify { agent, pool, notice } => {
                 require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
-                receiver.routes.notify(agent, pool, notice, cx);
+                sink.routes.notify(agent, pool, notice, cx);
             }
             ToAgent::Reply { leg, reply } => {
                 relayable(reply.0.len())?;
-                sender.reply(id, leg, reply, cx);
+                source.reply(id, leg, reply, cx);
             }
-            ToAgent::Ready { leg, bytes } => sender.ready(id, leg, bytes),
-            ToAgent::Filled { slot, chunk } => sender.pump.filled(id, slot, chunk, cx)?,
+            ToAgent::Ready { leg, bytes } => source.ready(id, leg, bytes),
+            ToAgent::Filled { slot, chunk } => source.scheduler.filled(id, slot, chunk, cx)?,
             ToAgent::Refuse { leg, error } => {
                 relayable(error.to_string().len())?;
-                sender.refuse(id, leg, error, cx);
+                source.refuse(id, leg, error, cx);
             }
             // Channels of both kinds are numbered together, so at most one side knows this one.
             ToAgent::Report { channel, report } => {
-                receiver.channels.report(id, channel, &report, cx)?;
-                sender.channels.report(id, channel, &report, cx)?;
+                sink.channels.report(id, channel, &report, cx)?;
+                source.channels.report(id, channel, &report, cx)?;
             }
             ToAgent::CloseChannel { channel, error } => {
                 relayable(error.to_string().len())?;
-                receiver.channels.closed_by_worker(id, channel, &error, cx)?;
-                sender.channels.closed_by_worker(id, channel, &error, cx)?;
+                sink.channels.closed_by_worker(id, channel, &error, cx)?;
+                source.channels.closed_by_worker(id, channel, &error, cx)?;
             }
         }
         Ok(())
@@ -185,7 +190,7 @@ impl Core {
 
     fn unregister(&mut self, worker: WorkerId, pool: PoolId, error: &Error) {
         if self.pools.remove(worker, pool) {
-            self.sender.pool_gone(worker, pool, error, &mut self.cx);
+            self.source.pool_gone(worker, pool, error, &mut self.cx);
         }
     }
 
@@ -195,15 +200,16 @@ impl Core {
         for send in ring.sends {
             self.cx.tell_worker(ring.place.worker, ToWorker::Unmap { id: send.remote.id });
         }
-        self.receiver.fail_where(|lane| lane.1.ring == id, error, &mut self.cx);
-        self.receiver.lender.close_ring(id, &mut self.cx);
-        self.sender.pump.close_ring(id, &mut self.cx);
+        self.sink.fail_where(|lane| lane.1.ring == id, error, &mut self.cx);
+        self.sink.lender.close_ring(id, &mut self.cx);
+        self.source.scheduler.close_ring(id, &mut self.cx);
         self.cx.forget_ring(id);
     }
 
     /// Cuts a worker off, and tells it why.
     pub fn dismiss(&mut self, now: Instant, id: WorkerId, error: Error) {
-        if let Some(worker) = self.workers.get(&id).filter(|worker| worker.state != State::Leaving)
+        if let Some(worker) =
+            self.workers.get(&id).filter(|worker| worker.state != WorkerState::Leaving)
         {
             if worker.is_attached() {
                 tracing::warn!(worker = id.0, pid = worker.pid, error = ?error.to_string(), "cutting off a worker");
@@ -217,7 +223,7 @@ impl Core {
     pub fn worker_gone(&mut self, now: Instant, id: WorkerId) {
         self.cx.now = now;
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        (worker.state, worker.holding) = (State::Leaving, Holding::default());
+        (worker.state, worker.holding) = (WorkerState::Leaving, Holding::default());
         let error = ErrorKind::SourceLost.because("the offering worker has died or frozen");
         for pool in self.pools.of(id).map(|(pool, _)| pool).collect::<Vec<_>>() {
             self.unregister(id, pool, &error);
@@ -226,14 +232,15 @@ impl Core {
         for ring in self.pools.rings_of(id).map(|(ring, _)| ring).collect::<Vec<_>>() {
             self.close_ring(ring, &error);
         }
-        self.receiver.worker_gone(id, &error, &mut self.cx);
+        self.sink.worker_gone(id, &error, &mut self.cx);
         self.cx.congested.remove(&id);
         self.hang_up_if_done(id);
     }
 
     pub(super) fn hang_up_if_done(&mut self, id: WorkerId) {
-        let leaving = self.workers.get(&id).is_some_and(|worker| worker.state == State::Leaving);
-        if leaving && !self.receiver.reads_for(id) {
+        let leaving =
+            self.workers.get(&id).is_some_and(|worker| worker.state == WorkerState::Leaving);
+        if leaving && !self.sink.reads_for(id) {
             self.workers.remove(&id);
             self.cx.versions.remove(&id);
             self.cx.act(Action::HangUp(id));
@@ -244,7 +251,9 @@ impl Core {
     pub(super) fn watch_workers(&mut self, late: Duration) {
         let now = self.cx.now;
         let mut silent = Vec::new();
-        for (&id, worker) in self.workers.iter_mut().filter(|(_, w)| w.state != State::Leaving) {
+        for (&id, worker) in
+            self.workers.iter_mut().filter(|(_, w)| w.state != WorkerState::Leaving)
+        {
             worker.heard = now.min(worker.heard + late);
             if now > worker.heard + SILENCE {
                 silent.push(id);
@@ -258,7 +267,7 @@ impl Core {
                 format!("the agent has dropped this worker, which was silent for {SILENCE:?}");
             self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
         }
-        for id in self.sender.pump.stuck_workers(now).collect::<Vec<_>>() {
+        for id in self.source.scheduler.stuck_workers(now).collect::<Vec<_>>() {
             let why = format!(
                 "the agent has dropped this worker, which did not fill a slot within {:?}",
                 limits::FILL_STALL

@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use super::hub::Hub;
 use super::worker_socket::WorkerSocket;
 use crate::control::Host;
-use crate::protocol::{WorkerId, limits};
+use crate::protocol::{Status, WorkerId, limits};
 
 /// A message after which the connection has work of its own.
 enum Interruption {
@@ -79,7 +79,10 @@ fn deliver(
         })?;
         match interruption {
             Some(Interruption::Status) if hub.has_worker(id) => {
-                let status = serde_json::to_string(&hub.status()).expect("status serialises");
+                // A command of the first release could not read a newer transport's name.
+                let status =
+                    Status { transport: hub.with(|core| core.transport_for(id)), ..hub.status() };
+                let status = serde_json::to_string(&status).expect("status serialises");
                 connection.push(&ToWorker::Status(status), None);
                 hub.flush(id);
             }

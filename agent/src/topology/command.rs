@@ -11,14 +11,14 @@ use super::{Card, Cpus, Device, Distance, Node, Placement, Topology};
 
 /// Show the NUMA nodes, GPUs and RDMA cards, and what the agent chooses for each worker
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct TopologyArgs {
     /// Print JSON, with the distance from every GPU to every card
     #[arg(long)]
     json: bool,
 }
 
 /// Prints this machine's topology.
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: TopologyArgs) -> anyhow::Result<()> {
     let topology = Topology::detect()?;
     let report = Report::new(&topology);
     let text =

@@ -12,7 +12,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use serde::Serialize;
 
-pub use command::{Args, run};
+pub use command::{TopologyArgs, run};
 
 /// CPUs as the kernel numbers them.
 type Cpus = BTreeSet<usize>;

@@ -21,10 +21,10 @@ fn notify(rig: &mut Rig, worker: Worker, port: usize) {
 #[test]
 fn workers_are_limited_until_one_leaves() {
     let Rig { mut core, now, .. } = Rig::new();
-    let ids: Vec<_> = (0..WORKERS).map(|_| core.worker_connected(now, None).unwrap()).collect();
-    assert_limit(&[core.worker_connected(now, None).unwrap_err()], WORKERS);
+    let ids: Vec<_> = (0..WORKERS).map(|_| core.worker_connected(now, None, 2).unwrap()).collect();
+    assert_limit(&[core.worker_connected(now, None, 2).unwrap_err()], WORKERS);
     core.worker_gone(now, ids[0]);
-    core.worker_connected(now, None).unwrap();
+    core.worker_connected(now, None, 2).unwrap();
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn callers_are_limited_and_take_no_room_from_pulls() {
     let mut rig = Rig::new();
     let worker = rig.worker();
     rig.pull(worker, 3, open(PoolId(0)));
-    let links: Vec<_> = (0..3 * PEERS).map_while(|_| rig.core.link_accepted(address(2))).collect();
+    let links: Vec<_> = (0..3 * PEERS).map_while(|_| rig.accept(2)).collect();
     assert_eq!(links.len(), PEERS);
     rig.pull(worker, 4, open(PoolId(0)));
     rig.lose(links[0]);

@@ -171,8 +171,8 @@ fn a_sink_that_asks_to_settle_a_link_it_cannot_have_lost_is_cut_off() {
 fn a_sink_cannot_close_the_link_of_another_by_settling_it() {
     let mut rig = Rig::new();
     let bystander = Bystander::new(&mut rig);
-    let stranger = rig.core.link_accepted(address(7)).unwrap();
-    rig.core.introduce(stranger);
+    let stranger = rig.accept(7).unwrap();
+    rig.core.introduce(stranger, SECRET);
     rig.sink_says(stranger, ToSource::Settle { link: bystander.sink });
     assert_error(&rig.closes(), ErrorKind::Protocol, "cannot have lost");
     bystander.assert_unharmed(&mut rig);

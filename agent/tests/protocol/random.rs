@@ -6,18 +6,22 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvferry::{Error, ErrorKind, Result, Transport};
-use kvferry_agent::protocol::peer::{Introduction, Lane, Lent, Process, ToSink, ToSource};
+use kvferry_agent::protocol::negotiation::{Agreement, first_over_rings};
+use kvferry_agent::protocol::peer::{
+    ChannelClaim, Claim, Lane, Lent, Process, ToSink, ToSource, Verdict,
+};
 use kvferry_agent::protocol::{
     Action, Cause, Core, DeviceRings, Fallback, LinkId, RingId, WorkerId,
 };
 use kvferry_core::limits::SEGMENT_SLOTS;
+use kvferry_core::wire::channel::Report;
 use kvferry_core::wire::local::{Chunk, Holding, Memory, Open, Run, Slot, ToAgent, ToWorker};
-use kvferry_core::wire::{LegId, PoolId, SegmentId};
+use kvferry_core::wire::{ChannelId, LegId, PoolId, SegmentId};
 
 use crate::gpu::{MOST_DETAIL, loan_as};
 use crate::rig::*;
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 600;
 const STEPS: usize = 1000;
 
 struct Monkey {
@@ -31,8 +35,9 @@ struct Monkey {
     unanswered: Vec<Action>,
     /// Whether every peer is a new incarnation by now, which ends any quarantine.
     restarted: bool,
-    /// Writes, direct reads, new keys and ways to a GPU that the agent has asked for.
-    transfers: [usize; 4],
+    /// Writes, direct reads, new keys and ways to a GPU that the agent has asked for, and the channels
+    /// that it has given to pulling and to offering workers.
+    transfers: [usize; 6],
 }
 
 fn error() -> Error {
@@ -88,10 +93,44 @@ impl Monkey {
         vec![Run { from: (0, self.id()), to: (0, self.id()), len: self.size() as u64 }]
     }
 
+    fn report(&mut self) -> Report {
+        Report { bytes: self.id(), legs: self.id() as u32, failures: vec![ErrorKind::Expired] }
+    }
+
+    fn closing(&mut self) -> Error {
+        if self.rng.bool() { ErrorKind::Closed.because("it was idle") } else { error() }
+    }
+
+    /// Some of the transports that the agent proposes, and whether the peer speaks version 2.
+    fn agreement(&mut self, dialled: Option<LinkId>) -> (Agreement, bool) {
+        let mut transports = self.core.proposal(dialled).to_vec();
+        let old =
+            first_over_rings(&transports).filter(|_| !self.restarted && self.rng.u32(..8) == 0);
+        if let Some(only) = old {
+            transports = vec![only];
+        } else if transports.len() > 1 && self.rng.bool() {
+            transports.remove(self.rng.usize(..transports.len()));
+        }
+        (Agreement { transports, device_loans: old.is_none() }, old.is_none())
+    }
+
+    /// A TCP connection that claims to be of the link.
+    fn claim(&mut self, link: LinkId) {
+        let version = self.rng.u16(1..5);
+        let channel = ChannelClaim { id: ChannelId(self.id()), pool: PoolId(self.id()), version };
+        let claim =
+            Claim { link, secret: SECRET, transport: Transport::Tls, channel: Some(channel) };
+        let accepted = matches!(self.core.judge(&claim), Verdict::Accepted { .. });
+        assert_eq!(self.core.accepted(self.now, &claim).is_some(), accepted);
+        self.transfers[5] += usize::from(accepted);
+    }
+
     fn worker_says(&mut self, worker: WorkerId) {
         let (leg, pool, agent) =
             (LegId(self.id()), PoolId(self.id()), address(self.rng.usize(..4)));
-        let message = match self.rng.u32(..40) {
+        let message = match self.rng.u32(..42) {
+            40 => ToAgent::Report { channel: ChannelId(leg.0), report: self.report() },
+            41 => ToAgent::CloseChannel { channel: ChannelId(leg.0), error: self.closing() },
             0 => ToAgent::Holding(Holding { offers: u32::MAX, pulls: 0, blocks: self.id() }),
             1 => ToAgent::Draining,
             2 => ToAgent::Unregister { pool },
@@ -116,7 +155,9 @@ impl Monkey {
 
     fn sink_says(&mut self, link: LinkId) {
         let leg = LegId(self.id());
-        let message = match self.rng.u32(..14) {
+        let message = match self.rng.u32(..18) {
+            14 => ToSource::CloseChannel { channel: ChannelId(leg.0), error: self.closing() },
+            15.. => return self.claim(link),
             12 => ToSource::Settle { link: LinkId(self.rng.u64(..12)) },
             13 => loan_as(self.lent(), PoolId(self.id()), self.id()),
             0 => ToSource::Ask { leg, question: payload(0) },
@@ -135,12 +176,13 @@ impl Monkey {
                 ToSource::Open { leg, ring: RingId(self.id()), open: self.open() }
             }
         };
-        self.core.handle_sink(self.now, link, message);
+        self.core.handle_as_source(self.now, link, message);
     }
 
     fn source_says(&mut self, link: LinkId) {
         let leg = LegId(self.id());
-        let message = match self.rng.u32(..14) {
+        let message = match self.rng.u32(..15) {
+            14 => ToSink::CloseChannel { channel: ChannelId(leg.0), error: self.closing() },
             12 => ToSink::Unsuitable { segment: SegmentId(self.rng.u64(..12)), why: self.why() },
             13 => ToSink::Settled { link: their_name(LinkId(self.rng.u64(..12))) },
             0 => ToSink::Reply { leg, reply: payload(0) },
@@ -152,7 +194,7 @@ impl Monkey {
             6 => ToSink::Carry { slot: self.slot(), bytes: vec![0; self.rng.usize(..9)] },
             _ => ToSink::Need { lane: self.lane() },
         };
-        self.core.handle_source(self.now, link, message);
+        self.core.handle_as_sink(self.now, link, message);
     }
 
     /// Gives a sensible answer, though late, out of order, and perhaps again later.
@@ -185,46 +227,63 @@ impl Monkey {
             }
             Action::ToSource(link, ToSource::Open { leg, .. }) => {
                 let regions = vec![remote(1, REGION)];
-                self.core.handle_source(now, link, ToSink::Regions { leg, regions });
-                self.core.handle_source(now, link, ToSink::Reply { leg, reply: payload(0) });
+                self.core.handle_as_sink(now, link, ToSink::Regions { leg, regions });
+                self.core.handle_as_sink(now, link, ToSink::Reply { leg, reply: payload(0) });
             }
             Action::ToSource(link, ToSource::LendAs { lent: Lent::Device { .. }, segment, .. })
                 if leg.0 < 4 =>
             {
                 let unsuitable = ToSink::Unsuitable { segment: segment.id, why: self.why() };
-                self.core.handle_source(now, link, unsuitable);
+                self.core.handle_as_sink(now, link, unsuitable);
             }
             Action::ToSource(link, ToSource::Settle { link: lost }) => {
-                self.core.handle_source(now, link, ToSink::Settled { link: lost });
+                self.core.handle_as_sink(now, link, ToSink::Settled { link: lost });
             }
             Action::ToSource(
                 link,
                 ToSource::Lend { segment, .. } | ToSource::LendAs { segment, .. },
             ) => {
                 let (leg, slot) = (LegId(self.id()), Slot { segment: segment.id, index: 0 });
-                self.core.handle_source(now, link, ToSink::Filled { leg, slot, chunk: chunk(1) });
+                self.core.handle_as_sink(now, link, ToSink::Filled { leg, slot, chunk: chunk(1) });
             }
             Action::ToSource(link, ToSource::Recall { segment }) => {
-                self.core.handle_source(now, link, ToSink::Return { segment });
+                self.core.handle_as_sink(now, link, ToSink::Return { segment });
             }
             Action::ToSink(link, ToSink::Need { lane }) if leg.0 < 10 => {
                 let loan = loan_as(self.lent(), lane.source, lane.ring.0);
-                self.core.handle_sink(now, link, loan);
+                self.core.handle_as_source(now, link, loan);
             }
             Action::ToSink(link, ToSink::Need { lane }) => {
-                self.core.handle_sink(now, link, loan(lane.source, lane.ring.0, 2));
+                self.core.handle_as_source(now, link, loan(lane.source, lane.ring.0, 2));
             }
             Action::ToSink(link, ToSink::Filled { slot, .. }) => {
-                self.core.handle_sink(now, link, ToSource::Credit { slot });
+                self.core.handle_as_source(now, link, ToSource::Credit { slot });
             }
             Action::Dial(link, _) => {
                 let places = [HERE, OTHER_NAMESPACE, OTHER_MACHINE, Process::default()];
                 let incarnation = if self.restarted { u64::MAX } else { self.rng.u64(..2) };
                 let process = Process { incarnation, ..self.rng.choice(places).unwrap() };
-                if self.restarted || leg.0 > 2 {
-                    self.core.introduced(link, Introduction { process, link: their_name(link) });
+                let (agreement, version_2) = self.agreement(Some(link));
+                if self.links.contains_key(&link) {
+                    version_2.then(|| self.core.introduced(link, introduction(process, link)));
+                    self.core.link_up(now, link, agreement);
                 }
-                self.core.link_up(now, link);
+            }
+            Action::Connect(connect) => {
+                let outcome = match leg.0 {
+                    0 | 1 => Err("no answer".into()),
+                    2 => Ok(Verdict::OldWorker),
+                    3 => Ok(Verdict::Refused(error())),
+                    4 => Ok(Verdict::Reachable),
+                    _ => Ok(Verdict::Accepted { version: self.rng.u16(1..9) }),
+                };
+                let channel = connect.claim.channel.map(|channel| channel.id);
+                let handover = self.core.connected(now, connect.link, channel, outcome);
+                self.transfers[4] += usize::from(handover.is_some());
+            }
+            Action::ToWorker(worker, ToWorker::Reroute { channel, .. }) => {
+                let report = ToAgent::Report { channel, report: self.report() };
+                self.core.handle_worker(now, worker, report);
             }
             Action::Close(link, _) => self.core.link_quiet(link),
             Action::Watch { incarnation, .. } => self.core.peer_exited(now, incarnation),
@@ -260,7 +319,9 @@ impl Monkey {
             (0, Some(worker), _) => self.core.worker_gone(self.now, worker),
             (1, _, Some((link, _))) => {
                 self.links.remove(&link);
-                self.core.link_down(self.now, link, &error(), self.rng.bool());
+                let error =
+                    if self.rng.bool() { error() } else { ErrorKind::Transport.because("") };
+                self.core.link_down(self.now, link, &error, self.rng.bool());
             }
             (2, ..) if self.rng.u32(..10) == 0 => self.core.drain(),
             (3..7, ..) => {
@@ -269,13 +330,15 @@ impl Monkey {
                 assert!(self.core.status().draining || !self.core.is_drained());
             }
             (7..12, ..) if self.workers.len() < 3 => {
-                self.workers.push(self.core.worker_connected(self.now, None).unwrap());
+                let version = if self.rng.u32(..5) == 0 { 1 } else { 2 };
+                self.workers.push(self.core.worker_connected(self.now, None, version).unwrap());
             }
             (12..15, ..) if self.links.len() < 4 => {
-                let link = self.core.link_accepted(address(2)).unwrap();
+                let (agreement, version_2) = self.agreement(None);
+                let link = self.core.link_accepted(address(2), agreement).unwrap();
                 self.links.insert(link, false);
-                if self.rng.u32(..8) > 0 {
-                    self.core.introduce(link);
+                if version_2 {
+                    self.core.introduce(link, SECRET);
                 }
             }
             (15..45, Some(worker), _) => self.worker_says(worker),
@@ -337,14 +400,34 @@ impl Monkey {
         self.collect();
     }
 
-    fn run(seed: u64) -> [usize; 4] {
+    fn run(seed: u64) -> [usize; 6] {
         let (now, mut rng) = (Instant::now(), Rng::with_seed(seed));
-        let transport = if rng.u32(..3) == 0 { Transport::Tcp } else { Transport::Rdma };
+        let lists: [&[Transport]; 8] = {
+            use Transport::{Quic, Rdma, Tcp, Tls};
+            [
+                &[Rdma],
+                &[Rdma],
+                &[Rdma],
+                &[Tcp],
+                &[Tls],
+                &[Rdma, Tls, Quic],
+                &[Tls, Quic, Tcp],
+                &[Tls, Rdma],
+            ]
+        };
+        let transports = rng.choice(lists).unwrap();
         let choice = if rng.u32(..4) == 0 { DeviceRings::Always } else { DeviceRings::default() };
-        let (workers, links, segments, unanswered, restarted, transfers) = Default::default();
-        let core = core(now, transport, choice);
-        let mut monkey =
-            Self { rng, core, now, workers, links, segments, unanswered, restarted, transfers };
+        let mut monkey = Self {
+            rng,
+            core: core(now, transports[0], choice).with_transports(transports.into(), 2),
+            now,
+            workers: Vec::new(),
+            links: BTreeMap::new(),
+            segments: BTreeSet::new(),
+            unanswered: Vec::new(),
+            restarted: false,
+            transfers: [0; 6],
+        };
         for _ in 0..STEPS {
             monkey.step();
             // The real shell also hands over several events before it acts.
@@ -367,7 +450,11 @@ impl Monkey {
             }
         }
         let status = monkey.core.status();
-        assert_eq!(status.legs + status.slots_in_use + status.lent_segments, 0, "{status:?}");
+        assert_eq!(
+            status.legs + status.channels + status.slots_in_use + status.lent_segments,
+            0,
+            "{status:?}"
+        );
         assert_eq!((monkey.segments, monkey.workers), Default::default());
         monkey.transfers
     }
@@ -375,7 +462,7 @@ impl Monkey {
 
 #[test]
 fn random_messages_cause_no_panic_and_leave_nothing_behind() {
-    let mut transfers = [0; 4];
+    let mut transfers = [0; 6];
     for seed in 0..SEEDS {
         let run = std::panic::catch_unwind(|| Monkey::run(seed));
         let counts = run.unwrap_or_else(|_| panic!("seed {seed} failed"));

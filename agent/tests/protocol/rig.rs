@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
-use kvferry_agent::protocol::peer::{Introduction, Lane, Process, Remote, ToSink, ToSource};
+use kvferry_agent::protocol::negotiation::Agreement;
+use kvferry_agent::protocol::peer::{
+    Introduction, Lane, Process, Remote, Secret, Terms, ToSink, ToSource,
+};
 use kvferry_agent::protocol::{
-    Action, Core, DeviceRings, LinkId, Order, Purpose, RingId, Segment, WorkerId, limits,
+    Action, Core, DeviceRings, LinkId, Measure, Order, Purpose, RingId, Segment, WorkerId, limits,
 };
 use kvferry_core::limits::{
     DEVICE_SEND_SLOTS, HOST_SEND_SLOTS, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES,
@@ -44,6 +47,12 @@ pub struct Rig {
     pub answers_dials: bool,
     /// Where the next peers run, or `None` for the first release. Each adds its port to the incarnation.
     pub peers: Option<Process>,
+    /// The transports of the next peers, or `None` for the same as the agent has.
+    pub peer_transports: Option<Vec<Transport>>,
+    /// The protocol version of the next workers.
+    pub worker_version: u16,
+    /// Everything that has been counted for the metrics.
+    pub measures: Vec<Measure>,
     /// Orders that start with such an item are kept among the actions, for the test to answer.
     pub holds_orders: fn(&Purpose) -> bool,
     /// Every item that has been ordered.
@@ -126,6 +135,14 @@ pub fn their_name(link: LinkId) -> LinkId {
     LinkId(1000 + link.0)
 }
 
+/// What every source makes its links' secret.
+pub const SECRET: Secret = Secret([7; 16]);
+
+/// What a peer says of itself on a link that the agent has dialled.
+pub fn introduction(process: Process, link: LinkId) -> Introduction {
+    Introduction { process, link: their_name(link), secret: SECRET }
+}
+
 /// The agent at `address(1)`.
 pub fn core(now: Instant, transport: Transport, device_rings: DeviceRings) -> Core {
     let welcome = Welcome { address: address(1), transport, path: PathPolicy::Auto };
@@ -154,6 +171,9 @@ impl Rig {
             actions: Vec::new(),
             answers_dials: true,
             peers,
+            peer_transports: None,
+            worker_version: 2,
+            measures: Vec::new(),
             holds_orders: |_| false,
             ordered: Vec::new(),
             workers: Vec::new(),
@@ -161,13 +181,35 @@ impl Rig {
         }
     }
 
+    /// An agent with these transports, whose channels have two connections.
+    pub fn over(transports: &[Transport]) -> Self {
+        let mut rig = Self::new();
+        rig.core = rig.core.with_transports(transports.into(), 2);
+        rig
+    }
+
+    /// What the agent agrees with a peer that it has `dialled`, or else with a caller.
+    pub fn agreement(&self, dialled: Option<LinkId>) -> Agreement {
+        let ours = Terms::new(address(1), self.core.proposal(dialled));
+        let theirs = self.peer_transports.as_deref().unwrap_or(self.core.proposal(None));
+        let mut theirs = Terms::new(address(2), theirs);
+        theirs.capabilities.retain(|_| self.peers.is_some());
+        let [sink, source] = if dialled.is_some() { [ours, theirs] } else { [theirs, ours] };
+        Agreement::between(&sink, &source).unwrap()
+    }
+
+    /// A caller on `port`. `None` if the agent has too many.
+    pub fn accept(&mut self, port: usize) -> Option<LinkId> {
+        self.core.link_accepted(address(port), self.agreement(None))
+    }
+
     pub fn answer_dial(&mut self, link: LinkId, peer: SocketAddr) {
         if let Some(mut process) = self.peers.clone() {
             process.incarnation += u64::from(peer.port());
             process.pid = peer.port().into();
-            self.core.introduced(link, Introduction { process, link: their_name(link) });
+            self.core.introduced(link, introduction(process, link));
         }
-        self.core.link_up(self.now, link);
+        self.core.link_up(self.now, link, self.agreement(Some(link)));
     }
 
     pub fn settle(&mut self) {
@@ -181,7 +223,8 @@ impl Rig {
                     }
                 }
                 Action::Dial(link, peer) if self.answers_dials => self.answer_dial(link, peer),
-                Action::Measured(_) | Action::ToWorker(_, ToWorker::Heartbeat) => {}
+                Action::Measured(measure) => self.measures.push(measure),
+                Action::ToWorker(_, ToWorker::Heartbeat) => {}
                 action => self.actions.push(action),
             }
         }
@@ -217,7 +260,7 @@ impl Rig {
     }
 
     pub fn unregistered_worker(&mut self) -> Worker {
-        let id = self.core.worker_connected(self.now, None).unwrap();
+        let id = self.core.worker_connected(self.now, None, self.worker_version).unwrap();
         let worker = Worker { id, pool: PoolId(self.fresh()) };
         self.workers.push(id);
         self.says(worker, ToAgent::Share { memory: Memory::Host, len: REGION });
@@ -237,9 +280,9 @@ impl Rig {
 
     /// A peer that has dialled.
     pub fn sink(&mut self) -> LinkId {
-        let link = self.core.link_accepted(address(2)).unwrap();
+        let link = self.accept(2).unwrap();
         if self.peers.is_some() {
-            self.core.introduce(link);
+            self.core.introduce(link, SECRET);
         }
         link
     }
@@ -250,12 +293,12 @@ impl Rig {
     }
 
     pub fn sink_says(&mut self, link: LinkId, message: ToSource) {
-        self.core.handle_sink(self.now, link, message);
+        self.core.handle_as_source(self.now, link, message);
         self.settle();
     }
 
     pub fn source_says(&mut self, link: LinkId, message: ToSink) {
-        self.core.handle_source(self.now, link, message);
+        self.core.handle_as_sink(self.now, link, message);
         self.settle();
     }
 

@@ -7,6 +7,7 @@ use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
 use kvferry_agent::protocol::peer::ToSource;
 use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
+use kvferry_core::wire::Hello;
 use kvferry_core::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
 
 use crate::gpu::Gpu;
@@ -57,8 +58,17 @@ impl World {
         let site = self.sites[node];
         let core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
             .with_gpus(site.choice(), site.process(agent));
-        let (died, memory, gpu, sockets, wires) = Default::default();
-        self.agents.push(Agent { process, died, node, site, core, memory, gpu, sockets, wires });
+        self.agents.push(Agent {
+            process,
+            died: None,
+            node,
+            site,
+            core,
+            memory: Memory::default(),
+            gpu: Gpu::default(),
+            sockets: BTreeMap::new(),
+            wires: BTreeMap::new(),
+        });
         self.nodes[node] = agent;
         self.trace(Who::Agent(agent), format_args!("starts at {}, {site:?}", address(node)));
         self.keep_time(agent);
@@ -114,7 +124,10 @@ impl World {
     pub fn accept_worker(&mut self, socket: usize) {
         let index = self.sockets[socket].agent;
         let agent = &mut self.agents[index];
-        let id = agent.core.worker_connected(agent.process.clock(self.now), None).unwrap();
+        let id = agent
+            .core
+            .worker_connected(agent.process.clock(self.now), None, Hello::default().newest)
+            .unwrap();
         agent.sockets.insert(id, socket);
         self.sockets[socket].id = Some(id);
         self.drive(index, |_, _| {});

@@ -44,7 +44,7 @@ pub fn key_of(remote: &Remote) -> Option<u64> {
 }
 
 fn with_key(remote: Remote, key: u64) -> Remote {
-    let (name, connection, registration) = Default::default();
+    let (name, connection, registration) = (String::new(), Vec::new(), Vec::new());
     let access = NixlAccess { name, connection, registration, addr: key, device: Some(0) };
     Remote { nixl: Some(access), ..remote }
 }

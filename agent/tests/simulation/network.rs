@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 
 use kvferry::ErrorKind;
-use kvferry_agent::protocol::peer::{ToSink, ToSource};
+use kvferry_agent::protocol::negotiation::Agreement;
+use kvferry_agent::protocol::peer::{Secret, Terms, ToSink, ToSource};
 use kvferry_agent::protocol::{LinkId, WorkerId};
 use kvferry_core::limits;
 use kvferry_core::wire::local::{ToAgent, ToWorker};
 
+use crate::agent::Agent;
 use crate::time::{Life, MS, Micros, Who};
 use crate::world::World;
 
@@ -139,18 +141,26 @@ impl World {
             return;
         }
         let caller = address(self.agents[self.wires[wire].sink()].node);
-        let link = self.drive(agent, |core, _| core.link_accepted(caller)).unwrap();
+        let dialled = &self.wires[wire].ends[SINK];
+        let sink = Terms::new(caller, self.agents[dialled.agent].core.proposal(Some(dialled.link)));
+        let Agent { core, node, .. } = &self.agents[agent];
+        let source = Terms::new(address(*node), core.proposal(None));
+        let mut agreement = Agreement::between(&sink, &source).unwrap();
+        let old = |agent: usize| self.agents[agent].site.first_release;
+        agreement.device_loans &= !old(dialled.agent) && !old(agent);
+        let link =
+            self.drive(agent, |core, _| core.link_accepted(caller, agreement.clone())).unwrap();
         self.agents[agent].wires.insert(link, wire);
         self.wires[wire].ends.push(End::new(agent, link));
         let introduction = (self.speaks_version_2(wire))
-            .then(|| self.drive(agent, |core, _| core.introduce(link)));
+            .then(|| self.drive(agent, |core, _| core.introduce(link, Secret::default())));
         self.over_wire(wire, SINK, move |world, sink, link| {
             if let Some(source) = introduction {
                 world.drive(sink, |core, _| core.introduced(link, source));
             }
             let unsent = world.wires[wire].unsent.take().unwrap();
             unsent.into_iter().for_each(|message| world.tell_source(wire, message));
-            world.drive(sink, |core, now| core.link_up(now, link));
+            world.drive(sink, |core, now| core.link_up(now, link, agreement));
         });
     }
 
@@ -159,7 +169,7 @@ impl World {
             Some(unsent) => unsent.push(message),
             None => self.over_wire(wire, SOURCE, |world, agent, link| {
                 world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
-                world.drive(agent, |core, now| core.handle_sink(now, link, message));
+                world.drive(agent, |core, now| core.handle_as_source(now, link, message));
             }),
         }
     }
@@ -168,7 +178,7 @@ impl World {
         self.over_wire(wire, SINK, |world, agent, link| {
             world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
             world.agents[agent].memory.hear_source(&message);
-            world.drive(agent, |core, now| core.handle_source(now, link, message));
+            world.drive(agent, |core, now| core.handle_as_sink(now, link, message));
         });
     }
 

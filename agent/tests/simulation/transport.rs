@@ -176,7 +176,7 @@ impl World {
     }
 
     pub fn write(&mut self, agent: usize, write: Write) {
-        let Write { link, from, ref to, index, offset, len } = write;
+        let Write { link, from, ref to, index, offset, len, .. } = write;
         assert_eq!(offset, index as usize * SMALLEST_SLOT_BYTES);
         let wire = (link != LinkId::LOCAL).then(|| self.agents[agent].wires[&link]);
         let sink = wire.map_or(agent, |wire| self.wires[wire].sink());

@@ -151,15 +151,14 @@ impl World {
             return self.after(RECONNECT, Who::Worker(worker), move |world| world.connect(worker));
         }
         let (socket, now) = (self.open_socket(worker, agent), self.clock(worker));
-        let (segments, registered, leaving, dismissed) = Default::default();
         self.workers[worker].connection = Some(Connection {
             socket,
             heard: now,
             beat: now,
-            segments,
-            registered,
-            leaving,
-            dismissed,
+            segments: Default::default(),
+            registered: Default::default(),
+            leaving: Default::default(),
+            dismissed: Default::default(),
         });
         self.react(worker);
     }

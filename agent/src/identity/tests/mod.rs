@@ -95,7 +95,8 @@ async fn assert_refused(member_dir: &Path, chain: &str, key: &str, cause: &str) 
         files::certificates(TLS_CRT, chain).unwrap(),
         files::key(TLS_KEY, key).unwrap(),
     );
-    let (server, client) = Membership::new(roots).unwrap().configs(own).unwrap();
+    let tls::Configs { link_server: server, link_client: client, .. } =
+        Membership::new(roots).unwrap().configs(own).unwrap();
     let member = load(member_dir);
 
     let (_, accepted) =

@@ -7,7 +7,7 @@ use kvferry_core::cuda::{self, Gpu};
 use kvferry_core::wire::local;
 use parking_lot::Mutex;
 
-use super::rings::obstacle;
+use super::obstacle::obstacle;
 use super::trial::prove_gpudirect;
 use crate::protocol::{Cause, Fallback};
 

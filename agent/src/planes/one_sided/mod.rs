@@ -7,6 +7,7 @@ pub mod devices;
 mod gpus;
 mod neighbours;
 mod nixl;
+mod obstacle;
 mod owner;
 mod rings;
 pub mod trial;
@@ -25,7 +26,7 @@ use kvferry_core::wire::SegmentId;
 use tokio::sync::mpsc::UnboundedSender;
 
 use self::gpus::Gpus;
-use self::owner::{Command, Owner};
+use self::owner::{Owner, Task};
 use self::rings::Rings;
 use super::buffer::Buffer;
 use super::plane::{Done, Front, Job, Plane};
@@ -122,7 +123,7 @@ impl OneSided {
             Some((_, Purpose::DeviceSend)) => {
                 self.allocate_on_gpu(order, self.owners[owner].clone())
             }
-            _ => self.owners[owner].send(Command::Allocate(order, files, placement.numa_node)),
+            _ => self.owners[owner].send(Task::Allocate(order, files, placement.numa_node)),
         }
     }
 
@@ -132,7 +133,7 @@ impl OneSided {
         let prepare = move || match gpus
             .open(order.place.gpu.as_ref().expect("it is for a GPU"), port.as_deref())
         {
-            Ok(gpu) => owner.send(Command::AllocateOn(gpu, order)),
+            Ok(gpu) => owner.send(Task::AllocateOn(gpu, order)),
             Err(why) => drop(done.send(Done::NoDeviceRing(id, why))),
         };
         if let Err(cause) = std::thread::Builder::new().name("kvferry-gpu".into()).spawn(prepare) {
@@ -151,37 +152,37 @@ impl OneSided {
     /// Host memory that NIXL has known is never unmapped, so a quarantined segment needs no more.
     pub fn free(&mut self, id: SegmentId) {
         if let Some(buffer) = self.buffers.remove(&id) {
-            self.owners[buffer.owner].send(Command::Free(buffer));
+            self.owners[buffer.owner].send(Task::Free(buffer));
         }
     }
 
     pub fn rekey(&self, id: SegmentId) {
         let buffer = self.buffer(id).clone();
-        self.owners[buffer.owner].send(Command::Rekey(id, buffer));
+        self.owners[buffer.owner].send(Task::Rekey(id, buffer));
     }
 
     pub fn reach(&self, reach: Reach) {
         let from = self.buffer(reach.from).clone();
         let local = (reach.link == LinkId::LOCAL).then(|| self.buffer(reach.to.id).clone());
-        self.owners[from.owner].send(Command::Reach(reach, from, local));
+        self.owners[from.owner].send(Task::Reach(reach, from, local));
     }
 
     pub fn leave(&self, link: LinkId, segment: SegmentId) {
-        self.owners.iter().for_each(|owner| owner.send(Command::Leave(link, segment)));
+        self.owners.iter().for_each(|owner| owner.send(Task::Leave(link, segment)));
     }
 
     /// Writes with NIXL or, on the local link, copies.
     fn write(&self, write: Write, from: Arc<Buffer>) {
         let owner = &self.owners[from.owner];
         owner.send(match write.link {
-            LinkId::LOCAL => Command::Copy(from, self.buffer(write.to.id).clone(), write),
-            _ => Command::Write(from, write),
+            LinkId::LOCAL => Task::Copy(from, self.buffer(write.to.id).clone(), write),
+            _ => Task::Write(from, write),
         });
     }
 
     fn read(&self, read: Read) {
         let into: Vec<_> = read.to.iter().map(|id| self.buffer(*id).clone()).collect();
-        self.owners[into[0].owner].send(Command::Read(into, read));
+        self.owners[into[0].owner].send(Task::Read(into, read));
     }
 
     /// Takes a [`Done::Quiet`], and says whether it was the last owner's.
@@ -220,6 +221,6 @@ impl Plane for OneSided {
     /// In time NIXL also forgets what it knows of the link's peer.
     fn link_down(&mut self, link: LinkId) {
         *self.closing.entry(link).or_default() += self.owners.len();
-        self.owners.iter().for_each(|owner| owner.send(Command::LinkDown(link)));
+        self.owners.iter().for_each(|owner| owner.send(Task::LinkDown(link)));
     }
 }

@@ -36,7 +36,7 @@ const ABANDONED_LIFE: Duration = Duration::from_secs(60);
 /// A read that NIXL has failed may have pieces still moving. The card's retries end well within this.
 const READ_SETTLE: Duration = Duration::from_secs(2);
 
-pub(super) enum Command {
+pub(super) enum Task {
     Allocate(Order, Vec<OwnedFd>, Option<u32>),
     AllocateOn(Arc<Gpu>, Order),
     Free(Arc<Buffer>),
@@ -54,7 +54,7 @@ pub(super) enum Command {
 pub(super) struct Owner {
     pub device: Option<String>,
     /// The protocol's slots and limits bound this queue.
-    commands: mpsc::Sender<Command>,
+    commands: mpsc::Sender<Task>,
 }
 
 impl Owner {
@@ -96,7 +96,7 @@ impl Owner {
         Ok(owner)
     }
 
-    pub fn send(&self, command: Command) {
+    pub fn send(&self, command: Task) {
         self.commands.send(command).expect("the thread runs for as long as it has an owner");
     }
 }
@@ -117,7 +117,7 @@ struct Thread {
 /// A transfer in flight owns its memory.
 struct Transfer {
     what: What,
-    state: State,
+    state: TransferState,
     since: Instant,
     /// Whether its link is gone, so that nobody waits for it.
     abandoned: bool,
@@ -128,14 +128,14 @@ enum What {
     Read(Vec<Arc<Buffer>>, Read),
 }
 
-enum State {
+enum TransferState {
     Unposted,
     Posted(Posted),
     Settling(Error, Instant),
 }
 
 impl Thread {
-    fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+    fn run(mut self, inbox: &mpsc::Receiver<Task>) {
         loop {
             let command = match self.pause() {
                 Some(Duration::ZERO) => {
@@ -168,19 +168,19 @@ impl Thread {
         Some((waited / share).min(LONGEST_SLEEP))
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: Task) {
         let start = |what| Transfer {
             what,
-            state: State::Unposted,
+            state: TransferState::Unposted,
             since: Instant::now(),
             abandoned: false,
         };
         match command {
-            Command::Allocate(order, files, numa_node) => {
+            Task::Allocate(order, files, numa_node) => {
                 let maker = Maker { owner: self.index, nixl: self.nixl.as_ref(), numa_node };
                 self.report(Done::Allocated(order.id, self.rings.fill(&order, files, maker)));
             }
-            Command::AllocateOn(gpu, order) => {
+            Task::AllocateOn(gpu, order) => {
                 let maker = Maker { owner: self.index, nixl: self.nixl.as_ref(), numa_node: None };
                 let made = self.rings.fill_on(&gpu, &order, maker);
                 // The context has closed by the time that anybody hears of a failure.
@@ -190,27 +190,28 @@ impl Thread {
                     Err(why) => Done::NoDeviceRing(order.id, why),
                 });
             }
-            Command::Free(buffer) => drop(buffer),
-            Command::Rekey(id, buffer) => self.report(Done::Rekeyed(id, self.rekey(id, &buffer))),
-            Command::Reach(reach, from, local) => {
+            Task::Free(buffer) => drop(buffer),
+            Task::Rekey(id, buffer) => self.report(Done::Rekeyed(id, self.rekey(id, &buffer))),
+            Task::Reach(reach, from, local) => {
                 let outcome = self.neighbours.reach(&reach, &from, local.as_deref());
                 self.report(Done::Reached(reach.link, reach.to.id, outcome));
             }
-            Command::Leave(link, segment) => {
+            Task::Leave(link, segment) => {
                 if self.neighbours.leave(link, segment) {
                     self.nixl.iter_mut().for_each(|nixl| nixl.unmap(link, segment));
                 }
             }
-            Command::Copy(from, to, write) => {
+            Task::Copy(from, to, write) => {
                 let copied =
                     from.copy_to(from.offset(write.from.index), &to, write.offset, write.len);
                 self.report(Done::Written(write.link, write.from, copied.map_err(Error::from)));
             }
-            Command::Write(from, write) => self.transfers.push(start(What::Write(from, write))),
-            Command::Read(into, read) => self.transfers.push(start(What::Read(into, read))),
-            Command::LinkDown(link) => {
+            Task::Write(from, write) => self.transfers.push(start(What::Write(from, write))),
+            Task::Read(into, read) => self.transfers.push(start(What::Read(into, read))),
+            Task::LinkDown(link) => {
                 let of_link = |transfer: &Transfer| transfer.what.link() == link;
-                let unposted = |t: &mut Transfer| of_link(t) && matches!(t.state, State::Unposted);
+                let unposted =
+                    |t: &mut Transfer| of_link(t) && matches!(t.state, TransferState::Unposted);
                 for transfer in self.transfers.extract_if(.., unposted).collect::<Vec<_>>() {
                     let lost = kvferry::ErrorKind::PeerUnavailable.because("the peer was lost");
                     self.report(transfer.what.ended(Err(lost)));
@@ -245,20 +246,20 @@ impl Thread {
     fn advance(&mut self, mut transfer: Transfer) {
         let nixl = self.nixl.as_mut().expect("only NIXL's transports write and read here");
         let expired = transfer.abandoned && transfer.since.elapsed() > ABANDONED_LIFE;
-        let outcome = match std::mem::replace(&mut transfer.state, State::Unposted) {
-            State::Unposted => transfer.what.post(nixl).map(|posted| {
-                transfer.state = posted.map_or(State::Unposted, State::Posted);
+        let outcome = match std::mem::replace(&mut transfer.state, TransferState::Unposted) {
+            TransferState::Unposted => transfer.what.post(nixl).map(|posted| {
+                transfer.state = posted.map_or(TransferState::Unposted, TransferState::Posted);
                 false
             }),
-            State::Posted(posted) => {
+            TransferState::Posted(posted) => {
                 let outcome = nixl.poll(&posted);
                 match outcome {
-                    Ok(false) if !expired => transfer.state = State::Posted(posted),
+                    Ok(false) if !expired => transfer.state = TransferState::Posted(posted),
                     _ => nixl.finish(posted, outcome == Ok(true)),
                 }
                 outcome
             }
-            State::Settling(error, until) if Instant::now() >= until => {
+            TransferState::Settling(error, until) if Instant::now() >= until => {
                 return self.report(transfer.what.ended(Err(error)));
             }
             settling => {
@@ -273,7 +274,7 @@ impl Thread {
             }
             (Ok(false), _) => self.transfers.push(transfer),
             (Err(error), What::Read(..)) => {
-                transfer.state = State::Settling(error, Instant::now() + READ_SETTLE);
+                transfer.state = TransferState::Settling(error, Instant::now() + READ_SETTLE);
                 self.transfers.push(transfer);
             }
             (outcome, what) => self.report(what.ended(outcome.map(drop))),

@@ -4,20 +4,17 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use bytesize::ByteSize;
-use kvferry::{
-    DeviceStorage, ErrorKind, HostOptions, HostStorage, PageSize, Result, StorageError, Transport,
-};
+use kvferry::{DeviceStorage, ErrorKind, HostOptions, HostStorage, PageSize, Result, Transport};
 use kvferry_core::cuda::Gpu;
 use kvferry_core::limits::{
-    CONTEXT_BYTES, DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES,
-    SEGMENT_SLOTS, WORKER_DEVICE_BYTES,
+    DEVICE_SEND_SLOTS, DEVICE_SLOT_BYTES, HOST_SEND_SLOTS, HOST_SLOT_BYTES, SEGMENT_SLOTS,
 };
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Memory;
 
 use super::gpus;
 use super::nixl::Nixl;
+use super::obstacle::obstacle;
 use crate::config::Config;
 use crate::planes::buffer::{Buffer, Storage};
 use crate::protocol::peer::Remote;
@@ -117,26 +114,6 @@ impl Rings {
             Memory::Host,
             backing,
         )
-    }
-}
-
-/// What an error of the agent's own CUDA calls means for a device ring.
-pub(super) fn obstacle(error: StorageError) -> Fallback {
-    let [worker, context] =
-        [WORKER_DEVICE_BYTES, CONTEXT_BYTES].map(|bytes| ByteSize(bytes as u64));
-    let short_of = |what| {
-        Cause::NoMemory.because(format!(
-            "the GPU has no room for {what}; leave {context} free for the agent's context and, with \
-             slots of the default size, {worker} for each worker"
-        ))
-    };
-    match error {
-        StorageError::NoRoomForContext { .. } => short_of("the agent's CUDA context"),
-        StorageError::OutOfDeviceMemory { .. } => short_of("the ring"),
-        StorageError::NoDevice { .. } | StorageError::UnusableDriver { .. } => {
-            Cause::NoGpu.because(format!("in the agent, {error}"))
-        }
-        error => Cause::Failed.because(error.to_string()),
     }
 }
 

@@ -12,7 +12,7 @@ use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 
 use super::nixl::{Nixl, Piece};
-use super::rings::obstacle;
+use super::obstacle::obstacle;
 use super::ucx;
 use crate::planes::buffer::{Buffer, Storage};
 use crate::protocol::peer::Remote;
@@ -27,7 +27,7 @@ const PROCESS_WAIT_SECONDS: u32 = 60;
 
 /// Write to a GPU's memory through a network device, and print what went wrong, or null, as JSON
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub struct TrialArgs {
     /// The GPU's CUDA ordinal
     gpu: u32,
     /// An RDMA card's port, such as mlx5_0:1
@@ -51,7 +51,7 @@ pub fn prove_gpudirect(gpu: u32, port: &str) -> Result<(), Fallback> {
 }
 
 /// The trial's own process, which must have no other thread yet.
-pub fn run(Args { gpu, device, tcp }: Args) -> Result<()> {
+pub fn run(TrialArgs { gpu, device, tcp }: TrialArgs) -> Result<()> {
     nix::unistd::alarm::set(PROCESS_WAIT_SECONDS);
     let transport = if tcp { Transport::Tcp } else { Transport::Rdma };
     ucx::configure(transport, std::net::Ipv4Addr::LOCALHOST.into());

@@ -24,24 +24,24 @@ impl Pieces {
     /// Copies `len` bytes, at most [`PIECE_BYTES`], from `offset` in a slot.
     pub fn copy(&self, from: &Buffer, slot: u32, offset: usize, len: usize) -> Result<Bytes> {
         let memory = self.spare.lock().pop().unwrap_or_else(|| vec![0; PIECE_BYTES]);
-        let mut piece = Piece { memory, home: self.clone() };
+        let mut piece = CopiedPiece { memory, home: self.clone() };
         from.read(slot, offset, &mut piece.memory[..len])?;
         Ok(Bytes::from_owner(piece).slice(..len))
     }
 }
 
-struct Piece {
+struct CopiedPiece {
     memory: Vec<u8>,
     home: Pieces,
 }
 
-impl AsRef<[u8]> for Piece {
+impl AsRef<[u8]> for CopiedPiece {
     fn as_ref(&self) -> &[u8] {
         &self.memory
     }
 }
 
-impl Drop for Piece {
+impl Drop for CopiedPiece {
     fn drop(&mut self) {
         let mut spare = self.home.spare.lock();
         if spare.len() < SPARE_PIECES {

@@ -8,12 +8,12 @@ use kvferry::Error;
 use kvferry_core::wire::local::{Open, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
-use super::context::Context;
-use super::ids::{LinkId, WorkerId};
+use crate::protocol::context::Context;
+use crate::protocol::ids::{LinkId, WorkerId};
 
 /// A worker's request to open a leg.
 #[derive(Clone, Debug)]
-pub(super) struct LegRequest {
+pub(crate) struct LegRequest {
     pub worker: WorkerId,
     /// The worker's name for the leg.
     pub leg: LegId,
@@ -34,7 +34,7 @@ impl LegRequest {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Waiting {
+pub(crate) struct Waiting {
     queues: BTreeMap<LinkId, Queue>,
     /// Where each worker's legs are: in which link's queue, and at which place.
     places: BTreeMap<WorkerId, BTreeMap<LegId, (LinkId, u64)>>,

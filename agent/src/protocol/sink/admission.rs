@@ -4,19 +4,19 @@ use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::ChannelId;
 use kvferry_core::wire::local::ToWorker;
 
-use super::action::Handover;
+use super::Sink;
 use super::channels::{ChannelKey, Progress};
-use super::context::{Context, relayable, require, violation, within};
-use super::ids::LinkId;
-use super::limits;
-use super::link::Outage;
-use super::negotiation::{StepDown, uses_channels};
-use super::peer::Verdict;
-use super::pools::Pools;
-use super::receiver::Receiver;
 use super::waiting::LegRequest;
+use crate::protocol::action::Handover;
+use crate::protocol::context::{Context, relayable, require, violation, within};
+use crate::protocol::ids::LinkId;
+use crate::protocol::limits;
+use crate::protocol::link::Outage;
+use crate::protocol::negotiation::{StepDown, uses_channels};
+use crate::protocol::peer::Verdict;
+use crate::protocol::pools::Pools;
 
-impl Receiver {
+impl Sink {
     /// An error is the worker's fault. A leg that cannot be admitted only fails.
     pub fn open(&mut self, request: LegRequest, pools: &Pools, cx: &mut Context) -> Result<()> {
         let LegRequest { worker, leg, pool, .. } = request;

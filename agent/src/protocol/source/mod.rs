@@ -1,4 +1,10 @@
-//! The offering side: the legs that peers have opened to this agent's workers.
+//! The source, or offering side: the legs that peers have opened to this agent's workers.
+
+mod borrowed;
+mod channels;
+mod scheduler;
+mod send_rings;
+mod unsettled;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -8,28 +14,28 @@ use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{Open, Slot, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
-use super::channels::OfferingChannels;
-use super::context::{Context, relayable, require, within};
-use super::peer::{Lane, Lent, ToSink, ToSource};
-use super::placement::{Cause, OLD_PEER};
-use super::pools::{Pools, Regions};
-use super::pump::{Flow, Pump};
-use super::quarantine::Unsettled;
-use super::{Action, LinkId, RingId, WorkerId, limits};
+use self::channels::OfferingChannels;
+use self::scheduler::{Flow, Scheduler};
+use self::unsettled::Unsettled;
+use crate::protocol::context::{Context, relayable, require, within};
+use crate::protocol::peer::{Lane, Lent, ToSink, ToSource};
+use crate::protocol::placement::{Cause, OLD_PEER};
+use crate::protocol::pools::{Pools, Regions};
+use crate::protocol::{Action, LinkId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
-pub(super) struct Sender {
-    legs: BTreeMap<LegId, Leg>,
+pub(super) struct Source {
+    legs: BTreeMap<LegId, SourceLeg>,
     /// Each link's legs, by the sink's names for them.
     links: BTreeMap<LinkId, BTreeMap<LegId, LegId>>,
     last_leg: LegId,
-    pub pump: Pump,
+    pub scheduler: Scheduler,
     pub unsettled: Unsettled,
     pub channels: OfferingChannels,
 }
 
 #[derive(Debug)]
-struct Leg {
+struct SourceLeg {
     link: LinkId,
     theirs: LegId,
     pool: PoolId,
@@ -41,7 +47,7 @@ struct Leg {
     asked: bool,
 }
 
-impl Sender {
+impl Source {
     pub fn legs(&self) -> usize {
         self.legs.len()
     }
@@ -65,7 +71,9 @@ impl Sender {
                     cx.tell_sink(link, ToSink::Refuse { leg, error });
                 }
             }
-            ToSource::Start { leg } => ours(leg).into_iter().for_each(|id| self.pump.start(id)),
+            ToSource::Start { leg } => {
+                ours(leg).into_iter().for_each(|id| self.scheduler.start(id))
+            }
             ToSource::Ask { leg, question } => {
                 relayable(question.0.len())?;
                 if let Some((id, leg)) =
@@ -87,7 +95,7 @@ impl Sender {
                     true => Cause::PeerOnHost.because("the pulling pool is in host memory"),
                     false => Cause::OldPeer.because(OLD_PEER),
                 });
-                self.pump.borrowed.lend(
+                self.scheduler.borrowed.lend(
                     (link, lane),
                     segment,
                     lent,
@@ -104,7 +112,7 @@ impl Sender {
                 if matches!(lent, Lent::Device { .. }) && link != LinkId::LOCAL {
                     self.unsettled.note(link);
                 }
-                self.pump.borrowed.lend(
+                self.scheduler.borrowed.lend(
                     (link, lane),
                     segment,
                     lent,
@@ -121,8 +129,8 @@ impl Sender {
                 relayable(error.to_string().len())?;
                 self.channels.closed_by_sink(link, channel, &error, cx);
             }
-            ToSource::Credit { slot } => self.pump.borrowed.credit(link, slot)?,
-            ToSource::Recall { segment } => self.pump.borrowed.recall(link, segment),
+            ToSource::Credit { slot } => self.scheduler.borrowed.credit(link, slot)?,
+            ToSource::Recall { segment } => self.scheduler.borrowed.recall(link, segment),
             ToSource::Notify { id, pool, notice } => {
                 require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
                 let worker = pools.serving(pool).map(|pool| pool.worker);
@@ -145,7 +153,7 @@ impl Sender {
         pools: &Pools,
         cx: &mut Context,
     ) -> Result<()> {
-        let pool = pools.source(open.source)?;
+        let pool = pools.wanted(open.source)?;
         pools.check_ring(pool.ring, link, cx)?;
         if let Some(transport) = cx.ring_transport(link) {
             open.direct &= transport == Transport::Rdma;
@@ -153,7 +161,8 @@ impl Sender {
         }
         let of_link = self.links.entry(link).or_default();
         let lane = (link, Lane { source: open.source, ring });
-        let (room, clear) = (!self.pump.is_crowded(&lane), !cx.congested.contains(&pool.worker));
+        let (room, clear) =
+            (!self.scheduler.is_crowded(&lane), !cx.congested.contains(&pool.worker));
         let most = limits::LEGS_PER_PEER;
         within(of_link.len() < most, most, "open pulls from one peer")?;
         within(room, limits::LANES_PER_PEER, "pairs of pools that one peer pulls between at once")?;
@@ -164,7 +173,7 @@ impl Sender {
         )?;
         let id = self.last_leg.fresh();
         of_link.insert(theirs, id);
-        let leg = Leg {
+        let leg = SourceLeg {
             link,
             theirs,
             pool: open.source,
@@ -175,18 +184,19 @@ impl Sender {
         };
         self.legs.insert(id, leg);
         tracing::debug!(request = %open.id, link = link.0, "serving a pull");
-        self.pump.add(id, Flow::new(lane, pool.ring, theirs, open.priority, open.eager));
+        self.scheduler.add(id, Flow::new(lane, pool.ring, theirs, open.priority, open.eager));
         cx.tell_worker(pool.worker, ToWorker::Open { leg: id, open });
         Ok(())
     }
 
     /// A leg that the worker does not have was closed while the worker's message was on its way.
-    fn leg(&mut self, worker: WorkerId, id: LegId) -> Option<&mut Leg> {
+    fn leg(&mut self, worker: WorkerId, id: LegId) -> Option<&mut SourceLeg> {
         self.legs.get_mut(&id).filter(|leg| leg.worker == Some(worker))
     }
 
     pub fn reply(&mut self, worker: WorkerId, id: LegId, reply: Payload, cx: &mut Context) {
-        let Some(Leg { link, theirs, regions, replied, asked, .. }) = self.leg(worker, id) else {
+        let Some(SourceLeg { link, theirs, regions, replied, asked, .. }) = self.leg(worker, id)
+        else {
             return;
         };
         let first = !std::mem::replace(replied, true);
@@ -201,7 +211,7 @@ impl Sender {
 
     pub fn ready(&mut self, worker: WorkerId, id: LegId, bytes: u64) {
         if self.leg(worker, id).is_some() {
-            self.pump.ready(id, bytes);
+            self.scheduler.ready(id, bytes);
         }
     }
 
@@ -210,18 +220,18 @@ impl Sender {
         leg.worker = None;
         cx.failed(Some(leg.link), &error);
         cx.tell_sink(leg.link, ToSink::Refuse { leg: leg.theirs, error });
-        self.pump.remove(id);
+        self.scheduler.remove(id);
     }
 
     /// A copy between two of this agent's rings has failed. Unlike a write, it is over.
     pub fn write_failed(&mut self, slot: Slot, error: Error, cx: &mut Context) {
-        let Some(id) = self.pump.abandon(slot, cx) else { return };
+        let Some(id) = self.scheduler.abandon(slot, cx) else { return };
         self.fail(id, error, cx);
     }
 
     /// The ring cannot have the host slots that some of its legs wait for.
     pub fn no_send_slots(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
-        self.pump
+        self.scheduler
             .legs_awaiting_slots(ring)
             .into_iter()
             .for_each(|id| self.fail(id, error.clone(), cx));
@@ -244,7 +254,7 @@ impl Sender {
     }
 
     fn close(&mut self, id: LegId, cx: &mut Context) {
-        self.pump.remove(id);
+        self.scheduler.remove(id);
         if let Some(worker) = self.legs.remove(&id).and_then(|leg| leg.worker) {
             cx.tell_worker(worker, ToWorker::Close { leg: id });
         }
@@ -255,6 +265,6 @@ impl Sender {
         for id in self.links.remove(&link).unwrap_or_default().into_values() {
             self.close(id, cx);
         }
-        self.pump.link_down(link, cx);
+        self.scheduler.link_down(link, cx);
     }
 }

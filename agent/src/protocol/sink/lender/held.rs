@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use crate::protocol::context::Context;
-use crate::protocol::peer::{Lent, ToSource};
+use crate::protocol::peer::{LaneId, Lent, ToSource};
 use crate::protocol::placement::Location;
-use crate::protocol::pump::LaneId;
 use crate::protocol::{RingId, Segment, WorkerId, limits};
 
 #[derive(Debug)]
@@ -15,13 +14,13 @@ pub(super) struct Held {
     pub owner: Option<(WorkerId, RingId)>,
     pub segment: Segment,
     pub location: Location,
-    pub state: State,
+    pub state: SegmentState,
     /// The slots that the worker has been given, and when.
     pub scattering: BTreeMap<u32, Instant>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum SegmentState {
     Free,
     Lent {
         lane: LaneId,
@@ -42,7 +41,7 @@ impl Held {
 
     pub fn borrower(&self) -> Option<LaneId> {
         match self.state {
-            State::Lent { lane, .. } => Some(lane),
+            SegmentState::Lent { lane, .. } => Some(lane),
             _ => None,
         }
     }
@@ -50,9 +49,11 @@ impl Held {
     /// Whether a lane that waits for this segment can expect to have it soon.
     pub fn is_in_reach(&self, now: Instant) -> bool {
         match self.state {
-            State::Free => true,
-            State::Lent { recalled, .. } => recalled.is_none_or(|at| now < at + limits::TICK),
-            State::Quarantined | State::Rekeying { .. } => false,
+            SegmentState::Free => true,
+            SegmentState::Lent { recalled, .. } => {
+                recalled.is_none_or(|at| now < at + limits::TICK)
+            }
+            SegmentState::Quarantined | SegmentState::Rekeying { .. } => false,
         }
     }
 
@@ -66,11 +67,11 @@ impl Held {
             None => ToSource::Lend { lane: lane.1, segment, slots, slot_len, free },
         };
         cx.tell_source(lane.0, message);
-        self.state = State::Lent { lane, since: cx.now, recalled: None };
+        self.state = SegmentState::Lent { lane, since: cx.now, recalled: None };
     }
 
     pub fn recall(&mut self, cx: &mut Context) {
-        if let State::Lent { lane, recalled: recalled @ None, .. } = &mut self.state {
+        if let SegmentState::Lent { lane, recalled: recalled @ None, .. } = &mut self.state {
             *recalled = Some(cx.now);
             cx.tell_source(lane.0, ToSource::Recall { segment: self.segment.remote.id });
         }

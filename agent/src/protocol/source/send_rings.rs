@@ -6,21 +6,21 @@ use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Slot;
 
-use super::action::{Place, Purpose, Segment};
-use super::context::Context;
-use super::peer::Lent;
-use super::placement::{Cause, Fallback, Location, QUIC_ON_HOST};
-use super::{LinkId, OrderId, RingId, WorkerId};
+use crate::protocol::action::{Place, Purpose, Segment};
+use crate::protocol::context::Context;
+use crate::protocol::peer::Lent;
+use crate::protocol::placement::{Cause, Fallback, Location, QUIC_ON_HOST};
+use crate::protocol::{LinkId, OrderId, RingId, WorkerId};
 
 #[derive(Debug, Default)]
-pub(super) struct SendRings {
-    rings: BTreeMap<RingId, Ring>,
+pub(crate) struct SendRings {
+    rings: BTreeMap<RingId, SendRing>,
     segments: BTreeMap<SegmentId, Slots>,
 }
 
 /// A ring that starts on a GPU gets host slots too, when a peer first needs them.
 #[derive(Debug)]
-struct Ring {
+struct SendRing {
     place: Place,
     device: Option<SegmentId>,
     host: Option<SegmentId>,
@@ -28,7 +28,7 @@ struct Ring {
 }
 
 #[derive(Debug)]
-pub(super) struct Slots {
+pub(crate) struct Slots {
     /// `None` once the segment only waits for its last writes.
     pub worker: Option<WorkerId>,
     pub location: Location,
@@ -40,7 +40,7 @@ pub(super) struct Slots {
 }
 
 /// How a ring writes to a lent segment.
-pub(super) enum Pairing {
+pub(crate) enum Pairing {
     From(SegmentId),
     /// From this device segment, once the GPU has been found to reach the sink's.
     Check(SegmentId),
@@ -52,7 +52,7 @@ pub(super) enum Pairing {
 
 impl SendRings {
     pub fn add(&mut self, id: RingId, place: &Place, segment: &Segment) {
-        let new = || Ring { place: place.clone(), device: None, host: None, order: None };
+        let new = || SendRing { place: place.clone(), device: None, host: None, order: None };
         let (ring, location) = (self.rings.entry(id).or_insert_with(new), segment.location(place));
         let kind = if location == Location::Device { &mut ring.device } else { &mut ring.host };
         *kind = Some(segment.remote.id);
@@ -76,7 +76,7 @@ impl SendRings {
 
     /// Each segment is freed once its slots have been given back.
     pub fn close(&mut self, id: RingId, cx: &mut Context) {
-        let Some(Ring { device, host, .. }) = self.rings.remove(&id) else { return };
+        let Some(SendRing { device, host, .. }) = self.rings.remove(&id) else { return };
         for id in device.into_iter().chain(host) {
             self.segments.get_mut(&id).expect("it is the ring's").worker = None;
             self.free_if_done(id, cx);
@@ -152,7 +152,7 @@ impl SendRings {
     }
 }
 
-impl Ring {
+impl SendRing {
     /// Orders them, if the ring has none yet.
     fn host_slots(&mut self, cx: &mut Context) -> Pairing {
         self.host.map(Pairing::From).unwrap_or_else(|| {

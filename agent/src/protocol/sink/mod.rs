@@ -1,4 +1,12 @@
-//! The pulling side: the legs that this agent's workers have opened to peers.
+//! The sink, or pulling side: the legs that this agent's workers have opened to peers.
+
+mod admission;
+mod channels;
+mod lender;
+mod probes;
+mod quarantine;
+mod routes;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -11,21 +19,22 @@ use kvferry_core::wire::LegId;
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{Run, ToWorker};
 
-use super::action::{Read, Stage};
-use super::channels::PullingChannels;
-use super::context::{Context, relayable, require, within};
-use super::lender::Lender;
-use super::peer::{Lane, Remote, ToSink, ToSource};
-use super::pools::{Pools, Regions};
-use super::probes::Probes;
-use super::pump::LaneId;
-use super::routes::Routes;
-use super::waiting::{LegRequest, Waiting};
-use super::{Action, LinkId, ReadId, WorkerId, limits};
+use self::channels::PullingChannels;
+use self::lender::Lender;
+use self::probes::Probes;
+use self::routes::Routes;
+pub(super) use self::waiting::LegRequest;
+use self::waiting::Waiting;
+use crate::policy::DialPolicy;
+use crate::protocol::action::{Read, Stage};
+use crate::protocol::context::{Context, relayable, require, within};
+use crate::protocol::peer::{Lane, LaneId, Remote, ToSink, ToSource};
+use crate::protocol::pools::{Pools, Regions};
+use crate::protocol::{Action, LinkId, ReadId, WorkerId, limits};
 
 #[derive(Debug)]
-pub(super) struct Receiver {
-    legs: BTreeMap<LegId, Leg>,
+pub(super) struct Sink {
+    legs: BTreeMap<LegId, SinkLeg>,
     /// Each worker's open legs, by its names for them.
     workers: BTreeMap<WorkerId, BTreeMap<LegId, LegId>>,
     reads: BTreeMap<ReadId, LegId>,
@@ -39,7 +48,7 @@ pub(super) struct Receiver {
 }
 
 #[derive(Debug)]
-struct Leg {
+struct SinkLeg {
     worker: WorkerId,
     theirs: LegId,
     lane: LaneId,
@@ -56,8 +65,8 @@ struct Leg {
     closed: bool,
 }
 
-impl Receiver {
-    pub fn new(routes: Routes) -> Self {
+impl Sink {
+    pub fn new(own: SocketAddr, policy: DialPolicy) -> Self {
         Self {
             legs: BTreeMap::new(),
             workers: BTreeMap::new(),
@@ -65,7 +74,7 @@ impl Receiver {
             last_leg: LegId::default(),
             last_read: ReadId::default(),
             lender: Lender::default(),
-            routes,
+            routes: Routes::new(own, policy),
             probes: Probes::default(),
             waiting: Waiting::default(),
             channels: PullingChannels::default(),
@@ -125,7 +134,7 @@ impl Receiver {
         tracing::debug!(request = %open.id, peer = %request.agent, "pulling");
         let id = self.last_leg.fresh();
         self.workers.entry(worker).or_default().insert(theirs, id);
-        let leg = Leg {
+        let leg = SinkLeg {
             worker,
             theirs,
             lane,
@@ -147,7 +156,7 @@ impl Receiver {
     }
 
     /// A leg that the worker does not have failed while the worker's message was on its way.
-    fn leg(&mut self, worker: WorkerId, theirs: LegId) -> Option<(LegId, &mut Leg)> {
+    fn leg(&mut self, worker: WorkerId, theirs: LegId) -> Option<(LegId, &mut SinkLeg)> {
         let id = *self.workers.get(&worker)?.get(&theirs)?;
         Some((id, self.legs.get_mut(&id)?))
     }
@@ -246,7 +255,7 @@ impl Receiver {
     }
 
     fn fail(&mut self, id: LegId, error: &Error, cx: &mut Context) {
-        if let Some(&Leg { worker, theirs, lane, closed: false, .. }) = self.legs.get(&id) {
+        if let Some(&SinkLeg { worker, theirs, lane, closed: false, .. }) = self.legs.get(&id) {
             cx.failed(Some(lane.0), error);
             cx.tell_worker(worker, ToWorker::Failed { leg: theirs, error: error.clone() });
             self.close(worker, theirs, cx);
@@ -273,7 +282,7 @@ impl Receiver {
     }
 
     pub fn handle(&mut self, link: LinkId, message: ToSink, cx: &mut Context) -> Result<()> {
-        let is_open = |leg: &&mut Leg| leg.lane.0 == link && !leg.closed;
+        let is_open = |leg: &&mut SinkLeg| leg.lane.0 == link && !leg.closed;
         match message {
             ToSink::Reply { leg, reply } => {
                 let Some(leg) = self.legs.get_mut(&leg).filter(is_open) else { return Ok(()) };
@@ -285,7 +294,7 @@ impl Receiver {
             ToSink::Regions { leg, regions } => {
                 require(regions.len() <= limits::DIRECT_REGIONS, "a pool has too many regions")?;
                 let leg = self.legs.get_mut(&leg).filter(is_open);
-                if let Some(Leg { regions: (Some(_), theirs @ None), .. }) = leg {
+                if let Some(SinkLeg { regions: (Some(_), theirs @ None), .. }) = leg {
                     *theirs = Some(regions.into());
                 }
             }

@@ -8,15 +8,15 @@ use kvferry::{Error, ErrorKind, Remedy, Result, Transport};
 use kvferry_core::wire::PoolId;
 use kvferry_core::wire::leg::Payload;
 
-use super::context::Context;
-use super::link::{Link, Outage};
-use super::negotiation::StepDown;
-use super::peer::ToSource;
-use super::{Action, LinkId, limits};
 use crate::policy::DialPolicy;
+use crate::protocol::context::Context;
+use crate::protocol::link::{Link, Outage};
+use crate::protocol::negotiation::StepDown;
+use crate::protocol::peer::ToSource;
+use crate::protocol::{Action, LinkId, limits};
 
 #[derive(Debug)]
-pub(super) struct Routes {
+pub(crate) struct Routes {
     own: SocketAddr,
     policy: DialPolicy,
     routes: BTreeMap<SocketAddr, Route>,

@@ -9,15 +9,14 @@ use kvferry_core::limits::SMALLEST_SLOT_BYTES;
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Slot;
 
-use super::context::{Context, require};
-use super::peer::{Lent, Remote, ToSink};
-use super::placement::{Cause, Fallback};
-use super::pump::LaneId;
 use super::send_rings::{Pairing, SendRings, over_rdma};
-use super::{Action, LinkId, Reach, RingId, limits};
+use crate::protocol::context::{Context, require};
+use crate::protocol::peer::{LaneId, Lent, Remote, ToSink};
+use crate::protocol::placement::{Cause, Fallback};
+use crate::protocol::{Action, LinkId, Reach, RingId, limits};
 
 #[derive(Debug, Default)]
-pub(super) struct Borrowed {
+pub(crate) struct Borrowed {
     loans: BTreeMap<LaneId, Loan>,
     lanes: BTreeMap<(LinkId, SegmentId), LaneId>,
     recalled: BTreeSet<LaneId>,
@@ -188,7 +187,7 @@ impl Borrowed {
     }
 
     /// The segment that the ring sends from, if the lane has credit.
-    pub fn source(&self, lane: &LaneId, ring: RingId, now: Instant) -> Option<SegmentId> {
+    pub fn send_segment(&self, lane: &LaneId, ring: RingId, now: Instant) -> Option<SegmentId> {
         let loan =
             self.loans.get(lane).filter(|loan| loan.free != 0 && loan.way != Way::Opening)?;
         let over = self.recalled.contains(lane) && loan.has_had_its_turn(now);

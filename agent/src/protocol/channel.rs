@@ -1,4 +1,8 @@
-//! What an agent keeps of a channel that its worker holds, on either side.
+//! What an agent keeps of a channel, on either side.
+//!
+//! A channel is the TCP connections over which two workers move the bytes of `tls` and `plain`. The
+//! sink's agent dials them and claims each for a link. Both agents then hand their ends to the
+//! workers and only watch: whatever ends a channel, both workers are told why.
 
 use kvferry::{Error, Result, Transport};
 use kvferry_core::wire::ChannelId;

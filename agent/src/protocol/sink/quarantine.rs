@@ -13,17 +13,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::{ErrorKind, Result, Transport};
+use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
 
-use super::context::{Context, require};
-use super::peer::{Introduction, ToSink, ToSource};
 use super::routes::Routes;
-use super::{Action, LinkId, limits};
+use crate::protocol::context::Context;
+use crate::protocol::peer::{Introduction, ToSource};
+use crate::protocol::{Action, LinkId, limits};
 
-/// The lending side.
 #[derive(Debug, Default)]
-pub(super) struct Quarantine(BTreeMap<SegmentId, Case>);
+pub(crate) struct Quarantine(BTreeMap<SegmentId, Case>);
 
 #[derive(Debug)]
 struct Case {
@@ -115,44 +114,5 @@ impl Quarantine {
     pub fn release(&mut self, now: Instant) -> Vec<SegmentId> {
         let due = self.0.extract_if(.., |_, case| case.safe.is_some_and(|safe| safe <= now));
         due.map(|(id, _)| id).collect()
-    }
-}
-
-/// The borrowing side: lost links whose writes to GPU memory may still be running, and who has asked.
-#[derive(Debug, Default)]
-pub(super) struct Unsettled(BTreeMap<LinkId, BTreeSet<LinkId>>);
-
-impl Unsettled {
-    /// The link has been lent a device segment.
-    pub fn note(&mut self, link: LinkId) {
-        self.0.entry(link).or_default();
-    }
-
-    /// The sink on `asker` has lost the link `lost`, which this agent may not have noticed yet.
-    pub fn ask(&mut self, asker: LinkId, lost: LinkId, cx: &mut Context) -> Result<()> {
-        if let Some(open) = cx.links.get(&lost) {
-            let accepted = lost != LinkId::LOCAL && open.introduced && open.source.is_none();
-            let theirs = accepted && lost != asker && open.address == cx.links[&asker].address;
-            require(theirs, "a link was to be settled that its peer cannot have lost")?;
-            // It could be lent a segment yet, by a message on its way.
-            self.note(lost);
-            cx.doomed.push_back((lost, ErrorKind::Closed.because("its peer has lost it")));
-        }
-        match self.0.get_mut(&lost) {
-            // The last to ask may be a link that the sink has lost as well, so all are answered.
-            Some(askers) => {
-                askers.retain(|link| cx.is_up(*link));
-                askers.insert(asker);
-            }
-            None => cx.tell_sink(asker, ToSink::Settled { link: lost }),
-        }
-        Ok(())
-    }
-
-    /// The link is down, and its last write has ended.
-    pub fn quiet(&mut self, link: LinkId, cx: &mut Context) {
-        for asker in self.0.remove(&link).unwrap_or_default() {
-            cx.tell_sink(asker, ToSink::Settled { link });
-        }
     }
 }

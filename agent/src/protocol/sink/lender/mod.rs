@@ -13,19 +13,18 @@ use kvferry::{ErrorKind, Result, Transport};
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::{Slot, ToWorker};
 
-use self::held::{Held, State};
+use self::held::{Held, SegmentState};
 use self::serve::Kind;
-use super::action::{Place, Segment, Stage};
-use super::context::{Context, require, violation};
-use super::peer::{Remote, ToSource};
-use super::placement::Fallback;
-use super::pump::LaneId;
 use super::quarantine::Quarantine;
-use super::{Action, LinkId, OrderId, RingId, WorkerId, limits};
+use crate::protocol::action::{Place, Segment, Stage};
+use crate::protocol::context::{Context, require, violation};
+use crate::protocol::peer::{LaneId, Remote, ToSource};
+use crate::protocol::placement::Fallback;
+use crate::protocol::{Action, LinkId, OrderId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
-pub(super) struct Lender {
-    rings: BTreeMap<RingId, Ring>,
+pub(crate) struct Lender {
+    rings: BTreeMap<RingId, ReceiveRing>,
     segments: BTreeMap<SegmentId, Held>,
     /// The lanes that have open legs, and how many.
     legs: BTreeMap<LaneId, usize>,
@@ -34,7 +33,7 @@ pub(super) struct Lender {
 }
 
 #[derive(Debug)]
-struct Ring {
+struct ReceiveRing {
     place: Place,
     /// Whether it has device segments, which it is given all at once.
     on_device: bool,
@@ -70,7 +69,9 @@ impl Lender {
     }
 
     fn out_of_use(&self) -> impl Iterator<Item = &Held> {
-        let out = |held: &&Held| matches!(held.state, State::Quarantined | State::Rekeying { .. });
+        let out = |held: &&Held| {
+            matches!(held.state, SegmentState::Quarantined | SegmentState::Rekeying { .. })
+        };
         self.segments.values().filter(out)
     }
 
@@ -80,7 +81,7 @@ impl Lender {
     }
 
     pub fn add_ring(&mut self, id: RingId, place: Place) {
-        let ring = Ring {
+        let ring = ReceiveRing {
             place,
             on_device: false,
             segments: BTreeSet::new(),
@@ -107,7 +108,7 @@ impl Lender {
             ring.segments.insert(segment.remote.id);
             ring.on_device |= segment.is_on_device();
             let (owner, scattering) = (Some((worker, id)), BTreeMap::new());
-            let held = Held { owner, segment, location, state: State::Free, scattering };
+            let held = Held { owner, segment, location, state: SegmentState::Free, scattering };
             self.segments.insert(held.segment.remote.id, held);
         }
         self.serve(id, cx);
@@ -243,7 +244,7 @@ impl Lender {
             }
             link.unsuitable.insert(lane.1, (why, cx.now));
         }
-        self.segments.get_mut(&id).expect("it was lent").state = State::Free;
+        self.segments.get_mut(&id).expect("it was lent").state = SegmentState::Free;
         self.free_if_done(id, cx);
         self.serve(lane.1.ring, cx);
         Ok(())
@@ -255,7 +256,7 @@ impl Lender {
         let lost = self.loans.extract_if(.., |lane, _| lane.0 == link);
         for (lane, id) in lost.collect::<Vec<_>>() {
             let held = self.segments.get_mut(&id).expect("it was lent");
-            held.state = State::Quarantined;
+            held.state = SegmentState::Quarantined;
             if held.is_on_device() {
                 self.quarantine.admit(id, link, cx);
             } else if let Some(ring) = self.rings.get_mut(&lane.1.ring) {
@@ -272,11 +273,12 @@ impl Lender {
         for id in self.quarantine.release(cx.now) {
             let held = self.segments.get_mut(&id).expect("quarantine keeps it");
             let keyed = cx.nixl_transport() == Some(Transport::Rdma);
-            held.state = if keyed { State::Rekeying { ordered: false } } else { State::Free };
+            held.state =
+                if keyed { SegmentState::Rekeying { ordered: false } } else { SegmentState::Free };
             self.free_if_done(id, cx);
         }
         for (&id, held) in &mut self.segments {
-            if let State::Rekeying { ordered: ordered @ false } = &mut held.state {
+            if let SegmentState::Rekeying { ordered: ordered @ false } = &mut held.state {
                 *ordered = true;
                 cx.act(Action::Rekey(id));
             }
@@ -286,8 +288,8 @@ impl Lender {
     pub fn rekeyed(&mut self, id: SegmentId, outcome: Result<Remote>, cx: &mut Context) {
         let held = self.segments.get_mut(&id).expect("it is kept until the answer");
         match outcome {
-            Ok(remote) => (held.segment.remote, held.state) = (remote, State::Free),
-            Err(_) => held.state = State::Rekeying { ordered: false },
+            Ok(remote) => (held.segment.remote, held.state) = (remote, SegmentState::Free),
+            Err(_) => held.state = SegmentState::Rekeying { ordered: false },
         }
         self.free_if_done(id, cx);
         self.serve_all(cx);
@@ -295,15 +297,18 @@ impl Lender {
 
     fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {
         let done = |_: &SegmentId, held: &mut Held| match held.state {
-            State::Free | State::Rekeying { ordered: false } => held.owner.is_none(),
-            State::Lent { .. } | State::Rekeying { ordered: true } => false,
-            State::Quarantined => !held.is_on_device() && held.scattering.is_empty(),
+            SegmentState::Free | SegmentState::Rekeying { ordered: false } => held.owner.is_none(),
+            SegmentState::Lent { .. } | SegmentState::Rekeying { ordered: true } => false,
+            SegmentState::Quarantined => !held.is_on_device() && held.scattering.is_empty(),
         };
         for (_, held) in self.segments.extract_if(id..=id, done) {
             if let Some((worker, _)) = held.owner {
                 cx.tell_worker(worker, ToWorker::Unmap { id });
             }
-            cx.act(Action::Free { segment: id, quarantined: held.state == State::Quarantined });
+            cx.act(Action::Free {
+                segment: id,
+                quarantined: held.state == SegmentState::Quarantined,
+            });
         }
     }
 
@@ -321,7 +326,7 @@ impl Lender {
         self.serve_all(cx);
         self.promote(cx);
         for held in self.segments.values() {
-            if let State::Lent { lane, recalled: Some(at), .. } = held.state
+            if let SegmentState::Lent { lane, recalled: Some(at), .. } = held.state
                 && cx.now >= at + limits::RECALL_STALL
             {
                 let why = format!("a segment was not returned within {:?}", limits::RECALL_STALL);

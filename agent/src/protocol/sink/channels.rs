@@ -6,8 +6,8 @@ use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::channel::{Report, Role};
 use kvferry_core::wire::{ChannelId, PoolId};
 
-use super::watched::Watched;
 use crate::protocol::action::{Action, Connect, Handover};
+use crate::protocol::channel::Watched;
 use crate::protocol::context::{Context, within};
 use crate::protocol::ids::{LinkId, WorkerId};
 use crate::protocol::limits;
@@ -15,20 +15,20 @@ use crate::protocol::peer::{ChannelClaim, Claim, ToSource};
 
 /// A worker has one channel for each source pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::protocol) struct ChannelKey {
+pub(crate) struct ChannelKey {
     pub link: LinkId,
     pub worker: WorkerId,
     pub source: PoolId,
 }
 
-pub(in crate::protocol) enum Progress {
+pub(crate) enum Progress {
     /// The worker has all of its connections.
     Ready(ChannelId),
     Pending,
 }
 
 #[derive(Debug, Default)]
-pub(in crate::protocol) struct PullingChannels {
+pub(crate) struct PullingChannels {
     channels: BTreeMap<ChannelId, PullingChannel>,
     by_key: BTreeMap<ChannelKey, ChannelId>,
     of_worker: BTreeSet<(WorkerId, ChannelId)>,

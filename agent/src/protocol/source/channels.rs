@@ -7,8 +7,8 @@ use kvferry_core::limits::CHANNEL_CONNECTIONS;
 use kvferry_core::wire::channel::{Report, Role};
 use kvferry_core::wire::{ChannelId, PoolId};
 
-use super::watched::Watched;
 use crate::protocol::action::Handover;
+use crate::protocol::channel::Watched;
 use crate::protocol::context::{Context, violation, within};
 use crate::protocol::ids::{LinkId, WorkerId};
 use crate::protocol::limits;
@@ -17,7 +17,7 @@ use crate::protocol::peer::{ChannelClaim, Claim, ToSink, Verdict};
 use crate::protocol::pools::Pools;
 
 #[derive(Debug, Default)]
-pub(in crate::protocol) struct OfferingChannels {
+pub(crate) struct OfferingChannels {
     channels: BTreeMap<ChannelId, OfferingChannel>,
     /// The same, by each link's sink's names for them.
     by_sink: BTreeMap<(LinkId, ChannelId), ChannelId>,
@@ -66,7 +66,7 @@ impl OfferingChannels {
         pools: &Pools,
         cx: &Context,
     ) -> Result<WorkerId> {
-        let worker = pools.source(wanted.pool)?.worker;
+        let worker = pools.wanted(wanted.pool)?.worker;
         if wanted.version < 2 {
             return Err(violation("a channel was claimed for a worker that cannot have one"));
         }

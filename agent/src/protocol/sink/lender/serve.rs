@@ -8,11 +8,10 @@ use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Memory;
 
 use super::Lender;
-use super::held::{Held, State};
+use super::held::{Held, SegmentState};
 use crate::protocol::context::Context;
-use crate::protocol::peer::Lent;
+use crate::protocol::peer::{LaneId, Lent};
 use crate::protocol::placement::{Cause, Fallback, OLD_PEER, QUIC_ON_HOST};
-use crate::protocol::pump::LaneId;
 use crate::protocol::{LinkId, Purpose, RingId};
 
 const OTHER_MACHINE: &str = "the two agents are on different machines, and tcp would move GPU \
@@ -86,10 +85,10 @@ impl Lender {
             let of_peer = |held: &Held| held.borrower().is_some_and(|(link, _)| link == lane.0);
             // Half for each peer, so that a frozen one starves no other.
             let within_share = 2 * held().filter(|(_, held)| of_peer(held)).count() < most;
-            let free = held().filter(|(_, held)| within_share && held.state == State::Free);
+            let free = held().filter(|(_, held)| within_share && held.state == SegmentState::Free);
             let free = free.min_by_key(|(_, held)| held.scattering.len()).map(|(id, _)| id);
             let next_to_go = held().filter_map(|(id, held)| match held.state {
-                State::Lent { since, recalled, .. } if within_share || of_peer(held) => {
+                SegmentState::Lent { since, recalled, .. } if within_share || of_peer(held) => {
                     let candidate = !spoken_for.contains(&id) && held.is_in_reach(cx.now);
                     candidate.then_some((recalled.is_none(), since, id))
                 }
@@ -145,7 +144,7 @@ impl Lender {
     pub(super) fn promote(&mut self, cx: &mut Context) {
         let outgrown = |(lane, id): &(&LaneId, &SegmentId)| {
             let ring = self.rings.get(&lane.1.ring).filter(|ring| ring.on_device);
-            let is_free = |held: &Held| held.is_on_device() && held.state == State::Free;
+            let is_free = |held: &Held| held.is_on_device() && held.state == SegmentState::Free;
             !self.segments[*id].is_on_device()
                 && ring
                     .is_some_and(|ring| ring.segments.iter().any(|id| is_free(&self.segments[id])))

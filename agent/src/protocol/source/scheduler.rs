@@ -13,13 +13,13 @@ use kvferry::{ErrorKind, Result};
 use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
 use kvferry_core::wire::{LegId, SegmentId};
 
-use super::action::{Stage, Write};
 use super::borrowed::Borrowed;
-use super::context::{Context, relayable, require, violation};
-use super::peer::{Lane, ToSink};
-use super::placement::Location;
 use super::send_rings::SendRings;
-use super::{Action, LinkId, RingId, WorkerId, limits};
+use crate::protocol::action::{Stage, Write};
+use crate::protocol::context::{Context, relayable, require, violation};
+use crate::protocol::peer::{Lane, LaneId, ToSink};
+use crate::protocol::placement::Location;
+use crate::protocol::{Action, LinkId, RingId, WorkerId, limits};
 
 /// With this many parts, filling and draining the pipeline is a small share of a leg's time.
 const PARTS: u64 = 16;
@@ -28,13 +28,11 @@ const SMALLEST_PART: usize = 512 << 10;
 /// Slots are set larger than this only where each costs much whatever it holds.
 const LARGEST_SPLIT_SLOT: usize = 8 << 20;
 
-pub(super) type LaneId = (LinkId, Lane);
-
 /// The highest priority goes first, and within it the leg that has waited longest.
 type Turn = (Reverse<i8>, u64, LegId);
 
 #[derive(Debug, Default)]
-pub(super) struct Pump {
+pub(crate) struct Scheduler {
     pub rings: SendRings,
     flows: BTreeMap<LegId, Flow>,
     /// How many flows each of a link's lanes has. None is zero.
@@ -48,7 +46,7 @@ pub(super) struct Pump {
 
 /// How much of a leg is still to be sent.
 #[derive(Debug)]
-pub(super) struct Flow {
+pub(crate) struct Flow {
     lane: LaneId,
     ring: RingId,
     /// The sink's name for the leg.
@@ -92,7 +90,7 @@ struct Flight {
     chunk: Option<Chunk>,
 }
 
-impl Pump {
+impl Scheduler {
     pub fn slots_in_use(&self) -> usize {
         self.flights.len()
     }
@@ -174,7 +172,7 @@ impl Pump {
     fn next(&self, now: Instant) -> Option<(Turn, LaneId, SegmentId)> {
         let can_go = |(lane, queue): (&LaneId, &BTreeSet<Turn>)| {
             let turn = *queue.first()?;
-            let from = self.borrowed.source(lane, self.flows[&turn.2].ring, now)?;
+            let from = self.borrowed.send_segment(lane, self.flows[&turn.2].ring, now)?;
             self.rings.has_room(from, lane.0).then_some((turn, *lane, from))
         };
         self.queues.iter().filter_map(can_go).min()

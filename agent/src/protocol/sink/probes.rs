@@ -4,20 +4,19 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Result};
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::ToWorker;
 
-use super::context::{Context, relayable, violation};
-use super::peer::{ToSink, ToSource};
 use super::routes::Routes;
-use super::{Core, LinkId, WorkerId};
+use crate::protocol::context::{Context, relayable, violation};
+use crate::protocol::peer::ToSource;
+use crate::protocol::{LinkId, WorkerId};
 
 /// Who waits for each link's answer.
 #[derive(Debug, Default)]
-pub(super) struct Probes(BTreeMap<LinkId, WorkerId>);
+pub(crate) struct Probes(BTreeMap<LinkId, WorkerId>);
 
 impl Probes {
     pub fn ask(&mut self, who: WorkerId, agent: SocketAddr, routes: &mut Routes, cx: &mut Context) {
@@ -50,13 +49,5 @@ impl Probes {
         if let Some(who) = self.0.remove(&link) {
             cx.tell_worker(who, ToWorker::Probe(Err(error.clone())));
         }
-    }
-}
-
-impl Core {
-    /// The answer to an [`Action::Probe`](super::Action::Probe).
-    pub fn probe_offered(&mut self, now: Instant, link: LinkId, answer: Result<Payload>) {
-        self.cx.now = now;
-        self.cx.tell_sink(link, ToSink::Probe(answer));
     }
 }
