@@ -1,7 +1,7 @@
 //! The TCP connections that real agents hand to workers, which the tests play on loopback.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -209,6 +209,43 @@ fn an_agent_whose_tcp_port_is_taken_steps_down_and_its_peers_follow() {
     let mut pulling = Worker::attach(&sink);
     pulling.pull(address);
     assert_eq!(pulling.hear(), ToWorker::Carried { leg: LegId(1), transport: Transport::Quic });
+}
+
+/// An address that passes one caller's UDP on to `agent`, and leaves TCP unanswered.
+fn firewall(agent: SocketAddr) -> TcpListener {
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let udp = UdpSocket::bind(tcp.local_addr().unwrap()).unwrap();
+    std::thread::spawn(move || {
+        let (mut packet, mut caller) = (vec![0; 1 << 16], agent);
+        while let Ok((len, from)) = udp.recv_from(&mut packet) {
+            let to = if from == agent { caller } else { agent };
+            caller = if from == agent { caller } else { from };
+            let _ = udp.send_to(&packet[..len], to);
+        }
+    });
+    tcp
+}
+
+#[test]
+fn where_tcp_is_dropped_a_list_steps_down_and_a_single_transport_fails() {
+    let dir = cluster();
+    for transport in ["tls,quic", "tls"] {
+        let [sink, source] = Agent::pair(dir.path(), [transport; 2]);
+        let firewall = firewall(source.status().address);
+        let (mut pulling, began) = (Worker::attach(&sink), Instant::now());
+        pulling.pull(firewall.local_addr().unwrap());
+        match (transport, pulling.hear()) {
+            ("tls,quic", ToWorker::Carried { transport: Transport::Quic, .. }) => {
+                assert!(began.elapsed() < Duration::from_secs(3));
+                let step = sink.status().peer_details.remove(0).stepped_down.unwrap();
+                assert!(step.why.contains("TCP port"), "{step:?}");
+            }
+            ("tls", ToWorker::Failed { error, .. }) => {
+                assert_eq!(error.kind(), kvferry::ErrorKind::Transport);
+            }
+            other => panic!("{other:?}"),
+        }
+    }
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn messages_between_a_worker_and_its_agent_keep_their_form() {
     let (golden, added) = (include_str!("v1/local.txt"), include_str!("v2/local.txt"));
     let both = |name| file::joined(&[golden, added], name);
     for hello in file::values::<Hello>(golden, "Hello") {
-        assert_eq!(Hello::default().negotiate(&hello), Ok(1));
+        assert_eq!(Hello::default().negotiate(&hello), Ok(hello.newest));
     }
     file::variants::<ToAgent>(&both("ToAgent"), "ToAgent");
     file::variants::<ToWorker>(&both("ToWorker"), "ToWorker");

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use kvferry::{ErrorKind, Result, Transport};
+use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::PoolId;
 
 use super::negotiation::{Agreement, StepDown, first_over_rings, spell, uses_channels};
@@ -110,6 +110,14 @@ impl Link {
                 self.address,
             ))
         }))
+    }
+
+    /// Whether the error is a failure of `rdma`, and the two agents have a transport to step down to.
+    pub fn should_leave_rdma(&self, error: &Error) -> bool {
+        self.up
+            && error.kind() == ErrorKind::Transport
+            && self.ring_transport() == Some(Transport::Rdma)
+            && self.transports.len() > 1
     }
 
     pub fn stepped_down(&self) -> Option<&StepDown> {

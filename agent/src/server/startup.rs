@@ -64,13 +64,17 @@ impl Candidates {
         let needs_nixl = |it: &Transport| matches!(it, Transport::Rdma | Transport::Tcp);
         if let Some(transport) = self.transports.iter().copied().find(needs_nixl) {
             let started = OneSided::with_nixl(config, transport, ip, done);
-            let remedy =
-                || format!("cannot use {transport}; mend that, or choose --transport tls or quic");
+            let over_rdma = transport == Transport::Rdma;
+            let name = if over_rdma { "RDMA" } else { "NIXL's TCP" };
+            let remedy = || {
+                format!(
+                    "cannot move bytes over {name}; mend that, or choose --transport tls or quic"
+                )
+            };
             let error = match started.with_context(remedy) {
                 Ok(plane) => return Ok(plane),
                 Err(error) => error,
             };
-            let over_rdma = transport == Transport::Rdma;
             if over_rdma && !config.rdma_devices.is_empty() {
                 return Err(error);
             } else if over_rdma && self.transports.len() > 1 && devices::rdma_ports().is_empty() {

@@ -6,7 +6,7 @@ use kvferry_agent::protocol::limits::{LOAN_IDLE, STEP_UP, TICK};
 use kvferry_agent::protocol::negotiation::Agreement;
 use kvferry_agent::protocol::peer::{Greeting, Lent, Terms, ToSink, ToSource, Verdict};
 use kvferry_agent::protocol::{Action, Cause, DeviceRings, Measure, PeerStatus, Purpose, RingId};
-use kvferry_core::wire::local::{Open, ToAgent, ToWorker};
+use kvferry_core::wire::local::{Open, Run, ToAgent, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
 use crate::rig::*;
@@ -172,6 +172,19 @@ fn a_link_whose_rdma_fails_is_dialled_without_it_for_a_while() {
     rig.says(worker, ToAgent::Close { leg: first.ours });
     rig.wait(3 * LOAN_IDLE);
     assert_eq!(take!(rig, Action::Close(link, _) => *link), [second]);
+}
+
+#[test]
+fn a_failed_direct_read_steps_down_too() {
+    let mut rig = Rig::over(&[Rdma, Quic]);
+    let worker = rig.worker();
+    let leg = rig.direct_pull(worker, 2, SOURCE).ours;
+    rig.says(worker, ToAgent::Read { leg, runs: vec![Run { from: (0, 0), to: (0, 0), len: 8 }] });
+    let read = take!(rig, Action::Read(read) => read.id)[0];
+    rig.core.drained(rig.now, read, Err(ErrorKind::Transport.because("it failed")));
+    rig.settle();
+    rig.pull(worker, 2, open(SOURCE));
+    assert_eq!((rig.carried(), rig.step_downs()), (vec![Quic], 1));
 }
 
 #[test]

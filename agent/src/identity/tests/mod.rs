@@ -15,7 +15,7 @@ use rustls::sign::CertifiedKey;
 use tempfile::TempDir;
 
 use super::files::{self, CA_CRT, CA_KEY, TLS_CRT, TLS_KEY};
-use super::tls::Membership;
+use super::tls::{Configs, Membership};
 use super::{Identity, Request, SERVER_NAME, create, issue};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -95,7 +95,7 @@ async fn assert_refused(member_dir: &Path, chain: &str, key: &str, cause: &str) 
         files::certificates(TLS_CRT, chain).unwrap(),
         files::key(TLS_KEY, key).unwrap(),
     );
-    let tls::Configs { link_server: server, link_client: client, .. } =
+    let Configs { link_server: server, link_client: client, .. } =
         Membership::new(roots).unwrap().configs(own).unwrap();
     let member = load(member_dir);
 

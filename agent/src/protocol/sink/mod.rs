@@ -230,6 +230,11 @@ impl Sink {
         let (worker, link) = (leg.worker, leg.lane.0);
         let outcome = bytes.map(|bytes| cx.received(link, cx.ring_transport(link), bytes));
         let outcome = outcome.inspect_err(|error| cx.failed(Some(link), error));
+        if let Err(error) = &outcome
+            && cx.links.get(&link).is_some_and(|link| link.should_leave_rdma(error))
+        {
+            cx.doomed.push_back((link, error.clone()));
+        }
         cx.tell_worker(worker, ToWorker::Drained { leg: leg.theirs, outcome });
         self.forget_if_done(id, cx);
         Some(worker)

@@ -138,11 +138,7 @@ impl Routes {
     pub fn avoid_rdma(&mut self, id: LinkId, error: &Error, cx: &mut Context) -> bool {
         let link = &cx.links[&id];
         let route = self.routes.get_mut(&link.address).filter(|route| route.link == Some(id));
-        let failed = link.up
-            && error.kind() == ErrorKind::Transport
-            && link.ring_transport() == Some(Transport::Rdma)
-            && link.transports.len() > 1;
-        let Some(route) = route.filter(|_| failed) else { return false };
+        let Some(route) = route.filter(|_| link.should_leave_rdma(error)) else { return false };
         let step = StepDown { from: Transport::Rdma, why: error.to_string() };
         cx.stepped_down(link.address, &step);
         route.without_rdma = Some(Outage { step, retry: cx.now + limits::STEP_UP });
