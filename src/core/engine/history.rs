@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rangemap::RangeSet;
 
-use super::OfferEnd;
 use crate::geometry::Shard;
 use crate::limits;
+use crate::wire::OfferEnd;
 use crate::wire::ticket::Key;
 
 /// The decode ranks that have released an offer. They are not known beforehand: each release tells

@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::handshake::Handshake;
+use super::secrets::Secrets;
 use crate::identity::SERVER_NAME;
 use crate::planes::plane::{Done, Socket};
 use crate::protocol::peer::Verdict;
@@ -73,10 +74,12 @@ async fn claim(
 ) -> io::Result<(Verdict, Socket)> {
     let stream = open(from, connect.address).await?;
     let name = SERVER_NAME.try_into().expect("it is a valid name");
-    let tls = ClientConnection::new(tls, name).map_err(io::Error::other)?;
+    let (mut tls, secrets) = (Arc::unwrap_or_clone(tls), Arc::new(Secrets::default()));
+    tls.key_log = secrets.clone();
+    let tls = ClientConnection::new(tls.into(), name).map_err(io::Error::other)?;
     let mut handshake = Handshake::run(stream, tls).await?;
     handshake.send(&connect.claim).await?;
-    Ok((handshake.receive().await?, handshake.finish(connect.claim.transport)?))
+    Ok((handshake.receive().await?, handshake.finish(connect.claim.transport, &secrets)?))
 }
 
 /// Dials from the address that the link's packets leave from, so that both take the same route.

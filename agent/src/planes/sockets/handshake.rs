@@ -7,15 +7,15 @@ use std::io::{self, Read, Write};
 
 use kvferry::Transport;
 use kvferry_core::limits::SILENCE;
-use kvferry_core::wire::channel::{Cipher, Keys, TrafficKey};
 use kvferry_core::wire::codec;
 use nix::sys::socket::{setsockopt, sockopt};
-use rustls::{Connection, ConnectionTrafficSecrets, ExtractedSecrets};
+use rustls::Connection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use super::secrets::Secrets;
 use crate::planes::plane::Socket;
 use crate::protocol::limits::WRITE_STALL;
 
@@ -69,7 +69,7 @@ impl Handshake {
     }
 
     /// Readies the connection for a worker. It stays in non-blocking mode.
-    pub fn finish(self, transport: Transport) -> io::Result<Socket> {
+    pub fn finish(self, transport: Transport, secrets: &Secrets) -> io::Result<Socket> {
         let stream = self.stream.into_std()?;
         // The link notices a dead peer. These notice a path that has stopped passing TCP alone.
         let probe_seconds = SILENCE.as_secs() as u32;
@@ -77,7 +77,7 @@ impl Handshake {
         setsockopt(&stream, sockopt::TcpKeepIdle, &probe_seconds)?;
         setsockopt(&stream, sockopt::TcpKeepInterval, &probe_seconds)?;
         setsockopt(&stream, sockopt::TcpUserTimeout, &(WRITE_STALL.as_millis() as u32))?;
-        let keys = (transport != Transport::Plain).then(|| keys(self.tls)).transpose()?;
+        let keys = (transport != Transport::Plain).then(|| secrets.keys(self.tls)).transpose()?;
         Ok(Socket { file: stream.into(), keys })
     }
 
@@ -117,27 +117,6 @@ impl Handshake {
             }
         }
     }
-}
-
-fn keys(tls: Connection) -> io::Result<Keys> {
-    let ExtractedSecrets { tx, rx } = tls.dangerous_extract_secrets().map_err(invalid)?;
-    let ((cipher, send), (_, receive)) = (traffic_key(tx)?, traffic_key(rx)?);
-    Ok(Keys { cipher, send, receive })
-}
-
-fn traffic_key(
-    (sequence, secrets): (u64, ConnectionTrafficSecrets),
-) -> io::Result<(Cipher, TrafficKey)> {
-    let (cipher, key, iv) = match secrets {
-        ConnectionTrafficSecrets::Aes128Gcm { key, iv } => (Cipher::Aes128Gcm, key, iv),
-        ConnectionTrafficSecrets::Aes256Gcm { key, iv } => (Cipher::Aes256Gcm, key, iv),
-        ConnectionTrafficSecrets::Chacha20Poly1305 { key, iv } => {
-            (Cipher::ChaCha20Poly1305, key, iv)
-        }
-        _ => return Err(invalid("the cipher is not one that workers have")),
-    };
-    let iv = iv.as_ref().try_into().map_err(invalid)?;
-    Ok((cipher, TrafficKey { key: key.as_ref().to_vec(), iv, sequence }))
 }
 
 fn invalid(why: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> io::Error {

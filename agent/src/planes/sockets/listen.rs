@@ -16,6 +16,7 @@ use tokio::task::{AbortHandle, spawn_local, yield_now};
 use tokio::time::{sleep, timeout};
 
 use super::handshake::Handshake;
+use super::secrets::Secrets;
 use crate::complaints::Complaints;
 use crate::identity::Identity;
 use crate::planes::plane::{Done, Front};
@@ -75,13 +76,15 @@ pub(super) async fn serve(
 }
 
 async fn answer(stream: TcpStream, tls: Arc<ServerConfig>, front: &dyn Front) -> io::Result<()> {
-    let tls = ServerConnection::new(tls).map_err(io::Error::other)?;
+    let (mut tls, secrets) = (Arc::unwrap_or_clone(tls), Arc::new(Secrets::default()));
+    tls.key_log = secrets.clone();
+    let tls = ServerConnection::new(tls.into()).map_err(io::Error::other)?;
     let mut handshake = Handshake::run(stream, tls).await?;
     let claim: Claim = handshake.receive().await?;
     let verdict = front.judge(&claim);
     handshake.send(&verdict).await?;
     if let Verdict::Accepted { .. } = verdict {
-        front.report(Done::Accepted(claim, handshake.finish(claim.transport)?));
+        front.report(Done::Accepted(claim, handshake.finish(claim.transport, &secrets)?));
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod dial;
 mod handshake;
 mod listen;
+mod secrets;
 
 use std::cell::RefCell;
 use std::net::{IpAddr, TcpListener};
