@@ -32,7 +32,7 @@ fn tickets_and_pool_addresses_keep_their_form() {
 fn messages_between_a_worker_and_its_agent_keep_their_form() {
     let golden = include_str!("v1/local.txt");
     for hello in file::values::<Hello>(golden, "Hello") {
-        assert_eq!(Hello::default().negotiate(&hello), Ok(1));
+        assert_eq!(Hello::default().negotiate(&hello), Ok(hello.newest));
     }
     file::variants::<ToAgent>(golden, "ToAgent");
     file::variants::<ToWorker>(golden, "ToWorker");
