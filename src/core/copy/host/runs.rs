@@ -92,3 +92,79 @@ impl InPlace<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::copy::host::vectors::Set;
+    use crate::copy::tests::case::Case;
+    use crate::copy::{Direction, View};
+
+    /// A few tiles of a head-major plane with long pages. They start and end anywhere in a page.
+    fn long_pages(rng: &mut Rng) -> Case {
+        let (blocks, heads, row) = (rng.usize(1..5), rng.usize(1..4), LINE * rng.usize(1..6));
+        let tokens = SHORTEST_RUN.div_ceil(row) + rng.usize(..9);
+        let (addr, page) = (rng.choice([0, 2, 16]).unwrap(), tokens * row);
+        let shape = [blocks, heads, tokens, row / 2];
+        let view = View { addr, element: 2, shape, strides: [heads * page, page, row, 2] };
+        let mut table: Vec<_> = (0..blocks as u32).collect();
+        rng.shuffle(&mut table);
+
+        let (mut tiles, mut offset) = (Vec::new(), 0);
+        for _ in 0..rng.usize(1..4) {
+            let (head, token) = (rng.usize(..heads), rng.usize(..blocks * tokens));
+            let heads = head..rng.usize(head + 1..=heads);
+            let tokens = token..rng.usize(token + 1..=blocks * tokens);
+            let tile = Tile { view, table: 0, heads, tokens, offset };
+            offset += tile.bytes();
+            tiles.push(tile);
+        }
+        let slot = blocks * heads * page + LINE;
+        let mut memory = vec![0; slot + offset];
+        rng.fill(&mut memory);
+        Case { memory, tiles, tables: vec![table], slot }
+    }
+
+    #[test]
+    fn long_runs_have_the_slots_bytes_and_its_checksum_on_every_instruction_set() {
+        for seed in 0..200 {
+            let case = long_pages(&mut Rng::with_seed(seed));
+            let checksum = Checksum { algorithm: Algorithm::Crc, seed };
+            let (memory, expected) = case.on_cpu(Direction::Gather, checksum);
+
+            let base = case.memory.as_ptr() as usize;
+            let runs = long_runs(&case.tiles_at(base), &case.tables).expect("the pages are long");
+            let bytes = runs.iter().map(|run| &case.memory[run.addr - base..][..run.len]);
+            assert!(bytes.collect::<Vec<_>>().concat() == memory[case.slot..], "seed {seed}");
+            // SAFETY: the runs were just seen to lie in the memory, and rows are whole lines.
+            assert_eq!(unsafe { checksum_runs(&runs, seed) }, expected, "seed {seed}");
+            for set in Set::available() {
+                // SAFETY: as above.
+                assert_eq!(
+                    unsafe { set.on(&InPlace { runs: &runs, seed }) },
+                    expected,
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn pages_that_are_short_ragged_strided_or_too_many_are_left_to_the_copy() {
+        let runs = |shape: [usize; 4], token_stride: usize| {
+            let page = shape[2] * token_stride;
+            let view = View { addr: 0, element: 1, shape, strides: [page, page, token_stride, 1] };
+            let tile =
+                Tile { view, table: 0, heads: 0..1, tokens: 0..shape[0] * shape[2], offset: 0 };
+            long_runs(&[tile], &[(0..shape[0] as u32).collect()]).map(|runs| runs.len())
+        };
+        let tokens = SHORTEST_RUN / LINE;
+        assert_eq!(runs([MOST_RUNS, 1, tokens, LINE], LINE), Some(MOST_RUNS));
+        assert_eq!(runs([MOST_RUNS + 1, 1, tokens, LINE], LINE), None);
+        assert_eq!(runs([2, 1, tokens - 1, LINE], LINE), None);
+        assert_eq!(runs([2, 1, tokens, LINE + 16], LINE + 16), None);
+        assert_eq!(runs([2, 1, tokens, LINE], 2 * LINE), None);
+    }
+}
