@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
+use kvferry_agent::protocol::negotiation::first_over_rings;
 use kvferry_agent::protocol::peer::ToSource;
 use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
 use kvferry_core::wire::Hello;
@@ -54,9 +55,13 @@ impl World {
     pub fn start_agent(&mut self, node: usize) {
         let (agent, process) = (self.agents.len(), Process::new(&mut self.rng));
         let transport = if self.rdma { Transport::Rdma } else { Transport::Tcp };
-        let welcome = Welcome { address: address(node), transport, path: PathPolicy::Direct };
         let site = self.sites[node];
+        let setup = self.channels.clone().filter(|_| !site.first_release);
+        let transports = setup.as_ref().map_or(vec![transport], |setup| setup.transports.clone());
+        let transport = first_over_rings(&transports).unwrap_or(transports[0]);
+        let welcome = Welcome { address: address(node), transport, path: PathPolicy::Direct };
         let core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
+            .with_transports(transports, setup.map_or(1, |setup| setup.connections))
             .with_gpus(site.choice(), site.process(agent));
         self.agents.push(Agent {
             process,
@@ -83,6 +88,7 @@ impl World {
         }
         self.agents[agent].died = Some(self.now);
         self.report_exit(agent);
+        self.close_descriptors(Who::Agent(agent));
         self.wires_of(agent).into_iter().for_each(|wire| self.cut(wire, Some(agent)));
         for socket in 0..self.sockets.len() {
             if self.sockets[socket].agent == agent {
@@ -164,6 +170,7 @@ impl World {
                 let Some(&socket) = sockets.get(&worker) else { return };
                 match &message {
                     ToWorker::Arrived { slot, .. } => memory.hand_over(*slot),
+                    ToWorker::ChannelDown { error, .. } => assert_no_accusation(error),
                     ToWorker::Goodbye(error) => {
                         assert_no_accusation(error);
                         self.workers[self.sockets[socket].worker].dismissed_from(socket);
@@ -214,6 +221,7 @@ impl World {
                 self.land(agent, Some(wire), slot, &bytes, 0..bytes.len());
             }
             Action::Read(read) => self.read(agent, read),
+            Action::Connect(connect) => self.connect_all(agent, connect),
             // Nothing else bears on a transfer.
             _ => {}
         }

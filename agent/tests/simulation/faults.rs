@@ -22,6 +22,7 @@ pub enum Fault {
     LostWrite,
     Corruption,
     NoMemory,
+    /// A GPU, or a TCP port, cannot be reached.
     NoReach,
     NoNewKey,
     /// A link is cut while a slow write to a GPU is under way.

@@ -5,6 +5,7 @@
 
 mod agent;
 mod cache;
+mod channels;
 mod faults;
 mod gpu;
 mod network;
@@ -22,7 +23,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use world::{Tally, World};
 
 /// A few seconds' worth.
-const QUICK_SCHEDULES: u64 = 1000;
+const QUICK_SCHEDULES: u64 = 1400;
 
 /// What the quick share must come across, or it no longer tests what it claims to.
 const EXPECTED: &[&str] = &[
@@ -69,6 +70,16 @@ const EXPECTED: &[&str] = &[
     "new key made",
     "ring back on its GPU",
     "write refused for its old key",
+    "pull over tls",
+    "pull over plain",
+    "pull after a step down",
+    "connection broken",
+    "connection full",
+    "connection stalled",
+    "frame on a further connection",
+    "frame refused as damaged",
+    "frame unwanted",
+    "idle channels closed",
 ];
 
 fn variable(name: &str) -> Option<u64> {

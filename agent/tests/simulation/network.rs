@@ -1,5 +1,6 @@
 //! Unix sockets and control connections. Each keeps its own order, and none keeps pace with another.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use kvferry::ErrorKind;
@@ -10,6 +11,7 @@ use kvferry_core::limits;
 use kvferry_core::wire::local::{ToAgent, ToWorker};
 
 use crate::agent::Agent;
+use crate::channels::Descriptor;
 use crate::time::{Life, MS, Micros, Who};
 use crate::world::World;
 
@@ -28,6 +30,8 @@ pub struct Socket {
     pub worker: usize,
     /// The agent's name for it, once it has accepted.
     pub id: Option<WorkerId>,
+    /// The connections that are on their way to the worker.
+    pub descriptors: VecDeque<Descriptor>,
     /// When the last message reaches the agent, and the worker.
     last: [Micros; 2],
 }
@@ -75,7 +79,13 @@ impl Wire {
 impl World {
     pub fn open_socket(&mut self, worker: usize, agent: usize) -> usize {
         let socket = self.sockets.len();
-        self.sockets.push(Socket { agent, worker, id: None, last: [0; 2] });
+        self.sockets.push(Socket {
+            agent,
+            worker,
+            id: None,
+            descriptors: VecDeque::new(),
+            last: [0; 2],
+        });
         self.over_socket(socket, Who::Agent(agent), move |world| world.accept_worker(socket));
         socket
     }
@@ -152,8 +162,9 @@ impl World {
             self.drive(agent, |core, _| core.link_accepted(caller, agreement.clone())).unwrap();
         self.agents[agent].wires.insert(link, wire);
         self.wires[wire].ends.push(End::new(agent, link));
+        let secret = Secret((wire as u128).to_le_bytes());
         let introduction = (self.speaks_version_2(wire))
-            .then(|| self.drive(agent, |core, _| core.introduce(link, Secret::default())));
+            .then(|| self.drive(agent, |core, _| core.introduce(link, secret)));
         self.over_wire(wire, SINK, move |world, sink, link| {
             if let Some(source) = introduction {
                 world.drive(sink, |core, _| core.introduced(link, source));

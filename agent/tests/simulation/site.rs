@@ -42,6 +42,11 @@ impl Site {
         sites
     }
 
+    /// With only `tls` or `plain`, an agent cannot insist on device rings or talk to the first release.
+    pub fn do_without_nixl(&mut self) {
+        (self.first_release, self.device_rings) = (false, DeviceRings::WherePossible);
+    }
+
     pub fn insists(&self) -> bool {
         self.device_rings == DeviceRings::Always
     }
@@ -105,7 +110,8 @@ impl World {
             Cause::NoPeerAccess => !self.rdma && !apart,
             Cause::PeerOnHost => !self.rdma && here.is_neighbour_of(&there),
             Cause::LostPeers => !self.healed,
-            Cause::Transport | Cause::NoGpu | Cause::NoGpudirect | Cause::OldPeer => false,
+            Cause::Transport => self.channels.as_ref().is_some_and(|it| it.transports.len() == 1),
+            Cause::NoGpu | Cause::NoGpudirect | Cause::OldPeer => false,
         };
         assert!(is_true, "a false reason was given for host memory: {why:?}");
         self.note(format!("host memory: {}", why.cause.name()));

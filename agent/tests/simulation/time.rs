@@ -15,7 +15,7 @@ pub const SECOND: Micros = 1000 * MS;
 pub type Step = Box<dyn FnOnce(&mut World)>;
 
 /// Who takes a step. Each index names one incarnation.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Who {
     Agent(usize),
     Worker(usize),

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use kvferry::{Error, ErrorKind};
+use kvferry_core::channels::Channels;
 use kvferry_core::engine::{Engine, Job};
 use kvferry_core::limits::{HEARTBEAT, SILENCE};
 use kvferry_core::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
@@ -39,6 +40,7 @@ pub struct Worker {
     pub process: Process,
     pub seat: Seat,
     pub engine: Engine,
+    pub channels: Channels,
     pub cache: Cache,
     pub pool: PoolId,
     pub ledger: Ledger,
@@ -48,7 +50,8 @@ pub struct Worker {
     pub lacks_ipc: bool,
     direct: bool,
     threads: u32,
-    copying: u32,
+    /// Copies that are inside their gates, for slots and for frames.
+    pub copying: u32,
     connection: Option<Connection>,
     asleep_until: Micros,
 }
@@ -92,6 +95,7 @@ impl Worker {
     fn leave(&mut self, now: Instant, error: Error) {
         if !std::mem::replace(&mut self.connection.as_mut().unwrap().leaving, true) {
             self.engine.end_all(now, error);
+            self.channels.clear();
         }
     }
 }
@@ -107,6 +111,7 @@ impl World {
             process: Process::new(&mut self.rng),
             seat,
             engine: Engine::new(self.rng.u64(..)),
+            channels: Channels::default(),
             cache: Cache::new(&mut self.rng, seat.rank, ranks),
             pool: seat.new_pool(&mut self.rng),
             ledger: Ledger::default(),
@@ -126,6 +131,7 @@ impl World {
 
     pub fn kill_worker(&mut self, worker: usize) {
         self.workers[worker].process.life = Life::Dead;
+        self.close_descriptors(Who::Worker(worker));
         if let Some(connection) = self.workers[worker].connection.take() {
             self.tell_agent(connection.socket, None);
         }
@@ -169,6 +175,7 @@ impl World {
         let worker = &mut self.workers[index];
         worker.leave(now, lost());
         let socket = worker.connection.take().unwrap().socket;
+        worker.channels.clear();
         worker.engine.disconnected(now);
         worker.ledger.forget_legs();
         self.tell_agent(socket, None);
@@ -199,9 +206,11 @@ impl World {
             self.trace(Who::Worker(index), format_args!("from socket {socket}: {message:?}"));
         }
         let now = self.clock(index);
+        let has_descriptor = matches!(message, Some(ToWorker::Connection(_)));
+        let fd = has_descriptor.then(|| self.sockets[socket].descriptors.pop_front().unwrap());
         let worker = &mut self.workers[index];
         let Some(connection) = worker.connection.as_mut().filter(|c| c.socket == socket) else {
-            return;
+            return fd.into_iter().for_each(|fd| self.close_descriptor(fd));
         };
         connection.heard = now;
         match message {
@@ -221,9 +230,10 @@ impl World {
                 worker.engine.add_pool(pool, worker.cache.layout.clone(), direct);
                 connection.registered = true;
             }
+            Some(ToWorker::Connection(new)) => self.take_connection(index, &new, fd.unwrap()),
             Some(message) => {
                 worker.ledger.hear(now, &message);
-                worker.engine.handle(now, message);
+                worker.channels.handle(now, message, &mut worker.engine);
             }
         }
         self.react(index);
@@ -245,6 +255,7 @@ impl World {
         }
         worker.engine.handle_timeout(now);
         if beats {
+            worker.channels.tick(now, &mut worker.engine);
             self.tell_agent(socket, Some(ToAgent::Heartbeat));
         }
         self.start_copies(index);
@@ -302,10 +313,14 @@ impl World {
         self.react(index);
     }
 
-    fn publish(&mut self, index: usize) {
-        while let Some(message) = self.workers[index].engine.poll_message() {
-            let worker = &self.workers[index];
-            worker.ledger.assert_leased(self.clock(index), &message);
+    pub fn publish(&mut self, index: usize) {
+        let now = self.clock(index);
+        loop {
+            let worker = &mut self.workers[index];
+            let Some(message) = worker.channels.poll_message(now, &mut worker.engine) else {
+                break;
+            };
+            worker.ledger.assert_leased(now, &message);
             if let Some(socket) = worker.connection.as_ref().map(|connection| connection.socket) {
                 self.tell_agent(socket, Some(message));
             }
@@ -314,5 +329,6 @@ impl World {
             self.trace(Who::Worker(index), format_args!("{event:?}"));
             self.announce(index, event);
         }
+        self.catch_up(index);
     }
 }

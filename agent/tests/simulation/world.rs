@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use fastrand::Rng;
+use kvferry_core::limits::CHANNEL_IDLE;
 
 use crate::agent::Agent;
+use crate::channels::{Setup, Stream};
 use crate::faults::{Fault, Weather};
 use crate::network::{Socket, Wire};
 use crate::requests::Request;
@@ -30,6 +32,8 @@ pub struct World {
     pub pace: Micros,
     /// Whether the transport is RDMA, which allows the direct path.
     pub rdma: bool,
+    /// Set if the agents prefer `tls` or `plain`.
+    pub channels: Option<Setup>,
     /// Whether the faults are over, and the cluster has been calm since.
     pub healed: bool,
     pub sites: Vec<Site>,
@@ -41,6 +45,7 @@ pub struct World {
     pub workers: Vec<Worker>,
     pub sockets: Vec<Socket>,
     pub wires: Vec<Wire>,
+    pub streams: Vec<Stream>,
     pub requests: Vec<Request>,
     agenda: Agenda,
     tally: Tally,
@@ -60,6 +65,9 @@ impl World {
         }
         world.await_calm();
         world.assert_host_rings_have_reasons();
+        if world.channels.is_some() && world.one_in(16) {
+            world.outlast_channels();
+        }
 
         world.models.concat().into_iter().for_each(|worker| world.kill_worker(worker));
         world.wait_for(Self::leftover);
@@ -71,25 +79,31 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let nodes = rng.usize(2..=4);
         let weather = Weather::draw(&mut rng, nodes);
+        let channels = Setup::draw(seed);
         let mut world = Self {
             now: 0,
             healed: false,
             sites: Site::draw(&mut rng, nodes, &weather),
             weather,
             pace: rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap(),
-            rdma: rng.bool(),
+            rdma: rng.bool() && channels.is_none(),
+            channels,
             nodes: vec![0; nodes],
             models: Vec::new(),
             agents: Vec::new(),
             workers: Vec::new(),
             sockets: Vec::new(),
             wires: Vec::new(),
+            streams: Vec::new(),
             requests: Vec::new(),
             agenda: Agenda::default(),
             tally: Tally::new(),
             tracing,
             rng,
         };
+        if world.channels.as_ref().is_some_and(|setup| setup.transports.len() == 1) {
+            world.sites.iter_mut().for_each(Site::do_without_nixl);
+        }
         (0..nodes).for_each(|node| world.start_agent(node));
         for model in 0..world.rng.usize(2..=3) {
             let ranks = world.pick([1, 1, 2, 2, 4]);
@@ -123,6 +137,18 @@ impl World {
         self.weather.raging = false;
     }
 
+    /// Channels that are left alone are closed, and the next request makes new ones.
+    fn outlast_channels(&mut self) {
+        self.advance(CHANNEL_IDLE.as_micros() as Micros * 5 / 4);
+        assert!(self.streams.iter().all(Stream::is_closed), "an idle connection stays open");
+        for &agent in &self.nodes {
+            assert_eq!(self.agents[agent].core.status().channels, 0, "an idle channel is watched");
+        }
+        self.note("idle channels closed");
+        self.request(0, 1, false);
+        self.await_calm();
+    }
+
     fn await_calm(&mut self) {
         self.wait_for(Self::unrest);
     }
@@ -152,6 +178,10 @@ impl World {
     }
 
     fn leftover(&self) -> Option<&'static str> {
+        let watches = |&agent: &usize| self.agents[agent].core.status().channels > 0;
+        if self.nodes.iter().any(watches) || !self.streams.iter().all(Stream::is_closed) {
+            return Some("a channel outlives its workers");
+        }
         let mut agents = self.nodes.iter().map(|&agent| &self.agents[agent]);
         agents
             .any(|agent| !agent.memory.is_empty() || !agent.gpu.is_empty())

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use kvferry::Key;
 use kvferry_core::engine::{OfferId, PullId};
+use kvferry_core::wire::frame::Message;
 use kvferry_core::wire::leg::{News, Notice, Reply, Request};
 use kvferry_core::wire::local::{Slot, ToAgent, ToWorker};
-use kvferry_core::wire::{LegId, PoolId};
+use kvferry_core::wire::{ChannelId, LegId, PoolId};
 
 use crate::cache::Sequence;
 
@@ -19,6 +20,8 @@ pub struct Ledger {
     pub offers: BTreeMap<OfferId, Offered>,
     pub pulls: BTreeMap<PullId, Pulling>,
     legs: BTreeMap<LegId, (PoolId, Key)>,
+    /// Those on channels, by the pulling worker's names for them.
+    channel_legs: BTreeMap<(ChannelId, LegId), (PoolId, Key)>,
     fills: BTreeMap<Slot, LegId>,
 }
 
@@ -61,7 +64,15 @@ impl Ledger {
         }
     }
 
+    pub fn hear_peer(&mut self, channel: ChannelId, message: &Message) {
+        if let Message::Open { leg, open } = message {
+            let key = open.request.read::<Request>().unwrap().key;
+            self.channel_legs.insert((channel, *leg), (open.source, key));
+        }
+    }
+
     pub fn forget_legs(&mut self) {
+        self.channel_legs.clear();
         self.legs.clear();
         self.fills.clear();
     }
@@ -73,7 +84,15 @@ impl Ledger {
             ToAgent::Reply { leg, reply } if reply.read() == Ok(Reply::Confirmed) => leg,
             _ => return,
         };
-        let holds = |offer: &Offered| offer.name == self.legs[leg] && now < offer.deadline;
+        self.assert_holds(now, self.legs[leg]);
+    }
+
+    pub fn assert_frame_leased(&self, now: Instant, channel: ChannelId, leg: LegId) {
+        self.assert_holds(now, self.channel_legs[&(channel, leg)]);
+    }
+
+    fn assert_holds(&self, now: Instant, name: (PoolId, Key)) {
+        let holds = |offer: &Offered| offer.name == name && now < offer.deadline;
         assert!(self.offers.values().any(holds), "bytes were vouched for after their lease");
     }
 

@@ -4,7 +4,7 @@ mod ledger;
 
 use std::time::Duration;
 
-use kvferry::{Blocks, Error, ErrorKind, Key, OfferEnd, PullStats, Remedy};
+use kvferry::{Blocks, Error, ErrorKind, Key, OfferEnd, Path, PullStats, Remedy, Transport};
 use kvferry_core::engine::{Event, Mark, NewOffer, NewPull, OfferId, PullId};
 use kvferry_core::wire::leg::News;
 use kvferry_core::wire::ticket::Ticket;
@@ -290,6 +290,18 @@ impl World {
         assert!(*right_fingerprint || stats.bytes == 0, "another prompt's bytes were accepted");
     }
 
+    fn note_transport(&mut self, stats: &PullStats) {
+        let old = self.agents.iter().any(|agent| agent.site.first_release);
+        match stats.transport {
+            _ if stats.bytes == 0 || stats.path == Path::Local || self.channels.is_none() => {}
+            Transport::Tls | Transport::Plain => {
+                self.note(format!("pull over {}", stats.transport))
+            }
+            _ if !old => self.note("pull after a step down"),
+            _ => {}
+        }
+    }
+
     fn pull_ended(&mut self, index: usize, id: PullId, outcome: Result<PullStats, Error>) {
         let request = self.workers[index].ledger.pulls[&id].sequence.request;
         match outcome {
@@ -297,6 +309,7 @@ impl World {
                 assert_eq!(stats.layers, LAYERS);
                 self.assert_right(index, id, &stats);
                 self.note(format!("pull: {}", stats.path));
+                self.note_transport(&stats);
             }
             Err(error) => {
                 self.failed(request, &error);
