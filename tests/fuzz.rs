@@ -26,3 +26,8 @@ fn nothing_that_an_agent_says_panics_a_worker_or_writes_outside_a_pull() {
 fn nothing_that_another_worker_says_panics_a_worker_or_writes_outside_a_pull() {
     replay("leg", targets::leg);
 }
+
+#[test]
+fn no_frame_on_a_channel_panics_a_worker_or_writes_outside_a_pull() {
+    replay("frame", targets::frame);
+}

@@ -18,8 +18,8 @@ use super::pair::{Memory, Pair, SINK, SOURCE};
 /// Three layers of one plane: full attention, a window and opaque state.
 const SHAPE: [usize; 4] = [4, 2, 4, 4];
 const BLOCK: usize = 2 * 4 * 4;
-const TOKENS: usize = 7;
-const SKIPPED: usize = 1;
+pub(super) const TOKENS: usize = 7;
+pub(super) const SKIPPED: usize = 1;
 const WINDOW: usize = 2;
 
 /// The protocol between a worker and its agent: any byte of a message may change.
@@ -121,11 +121,17 @@ fn converse(mut input: Input<'_>, tamper: impl Fn(&mut ToWorker, &mut Input<'_>)
         }
     }
     pair.assert_all_ends();
+    assert_only_requested(memories, tokens);
+    for offset in pair.read_into.into_iter().flatten() {
+        assert!(is_requested(offset as usize, tokens), "byte {offset} is outside the pull");
+    }
+}
 
+/// The offering pool began as all ones, and the pulling pool as zeros.
+pub(super) fn assert_only_requested(memories: [Memory; 2], tokens: Option<usize>) {
     let [source, sink] = memories.map(|memory| memory.bytes());
     assert!(source.iter().all(|&byte| byte == 0xFF), "the offering pool was written");
-    let written = (0..sink.len()).filter(|&offset| sink[offset] != 0);
-    for offset in written.chain(pair.read_into.into_iter().flatten().map(|at| at as usize)) {
+    for offset in (0..sink.len()).filter(|&offset| sink[offset] != 0) {
         assert!(is_requested(offset, tokens), "byte {offset} is outside the pull");
     }
 }

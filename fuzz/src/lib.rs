@@ -3,11 +3,13 @@
 //! `tests/fuzz.rs` compiles this too, and replays `fuzz/regressions` on the stable compiler.
 
 mod conversation;
+mod frame;
 mod input;
 mod pair;
 mod pool;
 mod ticket;
 
 pub use conversation::{leg, local};
+pub use frame::frame;
 pub use pool::pool;
 pub use ticket::ticket;
