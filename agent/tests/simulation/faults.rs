@@ -124,7 +124,7 @@ impl World {
         !self.weather.spares(node) && self.weather.may_bring(mishap) && self.one_in(odds)
     }
 
-    fn freeze(&mut self, who: Who) {
+    pub fn freeze(&mut self, who: Who) {
         let (now, duration) = (self.now, self.spread(7 * SECOND));
         let life @ Life::Running = &mut self.process(who).unwrap().life else { return };
         *life = Life::Frozen(now, Vec::new());

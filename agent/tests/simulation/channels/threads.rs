@@ -11,6 +11,7 @@ use kvferry_core::wire::frame::Head;
 
 use super::{Arrival, Descriptor, Frame, OFFERING};
 use crate::agent::assert_no_accusation;
+use crate::faults::Fault;
 use crate::time::Who;
 use crate::transport::ROOM;
 use crate::worker::Worker;
@@ -200,6 +201,10 @@ impl World {
         *copying += 1;
         if channels.due(channel).1.is_some() {
             self.wake_senders(thread);
+        }
+        // Otherwise the reactor's timer would nearly always end a lease before this copy does.
+        if self.suffers(self.workers[worker].seat.node, Fault::Lag, 20) {
+            self.after(0, Who::Nature, move |world| world.freeze(Who::Worker(worker)));
         }
         self.occupy(thread, move |world, thread| {
             world.gather(thread, gathering);
