@@ -139,14 +139,12 @@ mod tests {
             let bytes = runs.iter().map(|run| &case.memory[run.addr - base..][..run.len]);
             assert!(bytes.collect::<Vec<_>>().concat() == memory[case.slot..], "seed {seed}");
             // SAFETY: the runs were just seen to lie in the memory, and rows are whole lines.
-            assert_eq!(unsafe { checksum_runs(&runs, seed) }, expected, "seed {seed}");
+            let got = unsafe { checksum_runs(&runs, seed) };
+            assert_eq!(got, expected, "seed {seed}");
             for set in Set::available() {
                 // SAFETY: as above.
-                assert_eq!(
-                    unsafe { set.on(&InPlace { runs: &runs, seed }) },
-                    expected,
-                    "seed {seed}"
-                );
+                let got = unsafe { set.on(&InPlace { runs: &runs, seed }) };
+                assert_eq!(got, expected, "seed {seed}");
             }
         }
     }
