@@ -127,7 +127,9 @@ impl Worker {
 
     fn connections(&mut self) -> [(Connection, TcpStream); 3] {
         [(); 3].map(|()| match self.hear() {
-            ToWorker::Connection(it) => (*it, self.incoming.fds.pop_front().unwrap().into()),
+            ToWorker::Connection(it) => {
+                (*it, self.incoming.fds.pop_front().flatten().unwrap().into())
+            }
             other => panic!("{other:?} is no connection"),
         })
     }

@@ -32,7 +32,8 @@ pub const SMALLEST_SLOT_BYTES: usize = 64 << 10;
 pub const SPANS_PER_SLOT: usize = 4096;
 
 /// TCP connections that a worker holds for pulling, and likewise for offering. Together they leave
-/// half of the usual limit of 1,024 descriptors to the engine. Past it, idle ones are closed.
+/// half of the usual limit of 1,024 descriptors to the engine. Past it, idle ones are closed,
+/// and more are taken only up to a quarter of the process's limit.
 pub const CONNECTIONS: usize = 256;
 /// Connections in one channel.
 pub const CHANNEL_CONNECTIONS: usize = 8;

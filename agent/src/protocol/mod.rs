@@ -305,6 +305,7 @@ impl Core {
         self.draining
             && self.workers.values().all(Worker::is_drained)
             && self.source.legs() + self.sink.legs() + self.sink.lender.lent() == 0
+            && self.source.channels.legs() == 0
             && self.source.scheduler.borrowed.is_empty()
             && !self.sink.routes.is_delivering(&self.cx)
     }

@@ -64,7 +64,7 @@ fn deliver(
                     ToAgent::Register { .. } => Some(Interruption::Registered),
                     ToAgent::Share { memory: Memory::Host, .. } => {
                         let mut shared = connection.shared.borrow_mut();
-                        shared.extend(incoming.fds.pop_front());
+                        shared.extend(incoming.fds.pop_front().flatten());
                         shared.truncate(limits::DIRECT_REGIONS);
                         None
                     }

@@ -4,7 +4,7 @@
 
 /// Makes a test of each claim for each transport, named `claim::transport`.
 macro_rules! over_each_transport {
-    ($($claim:ident),+ $(,)?) => { $(over_each_transport!(@over $claim [tcp, quic]);)+ };
+    ($($claim:ident),+ $(,)?) => { $(over_each_transport!(@over $claim [auto, tcp, quic]);)+ };
     (@over $claim:ident [$($transport:ident),+]) => {
         mod $claim {
             $(

@@ -19,6 +19,16 @@ mod example;
 const LONGEST: usize = 4000;
 
 #[test]
+fn drawn_cases_cross_tls() {
+    play(200..240, "tls", 2, &[Memory::Host]);
+}
+
+#[test]
+fn drawn_cases_cross_plain() {
+    play(240..280, "plain", 2, &[Memory::Host]);
+}
+
+#[test]
 fn drawn_cases_cross_tcp() {
     play(0..40, "tcp", 2, &[Memory::Host]);
 }
@@ -37,6 +47,7 @@ fn drawn_cases_pass_between_workers_of_one_agent() {
 #[ignore = "needs a GPU"]
 fn drawn_cases_pass_between_pools_on_a_gpu() {
     play(0..60, "tcp", 2, &[Memory::Device]);
+    play(280..295, "tls", 2, &[Memory::Device]);
     play(60..80, "quic", 2, &[Memory::Device]);
     play(80..120, "quic", 1, &[Memory::Device]);
 }
@@ -46,6 +57,7 @@ fn drawn_cases_pass_between_pools_on_a_gpu() {
 fn drawn_cases_pass_between_host_and_gpu_pools() {
     let mixed = [Memory::Host, Memory::Device];
     play(120..150, "tcp", 2, &mixed);
+    play(295..310, "plain", 2, &mixed);
     play(150..170, "quic", 2, &mixed);
     play(170..200, "quic", 1, &mixed);
 }

@@ -8,7 +8,7 @@ use kvferry_integration::{Geometry, Node, OfferArgs, PullArgs, Pulled, Sequence,
 
 use crate::fixture::{Pair, assert_fails, attempt, close, sequences};
 
-over!([tcp, quic, local]:
+over!([tls, plain, tcp, quic, local]:
     the_ticket_of_an_ended_offer_says_how_it_ended,
     a_pull_for_another_prompt_is_refused_and_the_ticket_stays_good,
 );

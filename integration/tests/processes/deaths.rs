@@ -5,12 +5,12 @@ use kvferry_integration::{Agent, Geometry, Memory, OfferArgs, Worker, wait_for};
 
 use crate::fixture::{Halfway, Pair, assert_fails, assert_fails_with_any, sequences};
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     killing_the_prefill_agent_fails_the_pull_and_ends_the_offer,
     killing_the_decode_agent_fails_the_pull_and_leaves_the_offer_to_another,
     a_cut_link_fails_the_pull_and_the_same_ticket_works_once_it_is_mended,
 );
-over!([tcp, quic, local]:
+over!([tls, plain, tcp, quic, local]:
     killing_the_prefill_worker_fails_the_pull_and_frees_its_ring,
     killing_the_decode_worker_frees_its_ring_and_leaves_the_offer_to_another,
 );

@@ -4,13 +4,14 @@ use kvferry_integration::{Geometry, Sequence, Worker};
 
 use crate::fixture::{Halfway, Pair, sequences, small_slots, transfer};
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     a_frozen_source_delays_no_other_source,
-    a_frozen_decode_agent_delays_no_other_decoder,
     a_small_pull_overtakes_a_huge_one,
     many_peers_that_all_pull_from_each_other_at_once_get_their_bytes,
 );
-over!([tcp, quic, local]: a_frozen_decode_worker_delays_no_other_worker);
+// Over `tls` and `plain` a frozen agent holds up no bytes at all.
+over!([tcp, quic]: a_frozen_decode_agent_delays_no_other_decoder);
+over!([tls, plain, tcp, quic, local]: a_frozen_decode_worker_delays_no_other_worker);
 
 fn a_frozen_source_delays_no_other_source(route: &'static str) {
     let pair = Pair::new(route);

@@ -80,6 +80,11 @@ impl Pair {
         self.network.as_ref().expect("the pair is in namespaces")
     }
 
+    /// Whether the bytes go from worker to worker, so that a frozen agent does not stop them.
+    pub fn bypasses_agents(&self) -> bool {
+        matches!(self.transport, "tls" | "plain")
+    }
+
     /// One more node of this cluster, with a worker.
     pub fn add_peer(&self) -> (Agent, Pool) {
         let agent = Agent::start(&self.network().add_node(), &self.identity, self.transport);

@@ -7,7 +7,7 @@ use kvferry_integration::{Agent, AgentCommand, Geometry, Identity, Node, Worker,
 
 use crate::fixture::{Pair, assert_fails, assert_mentions, attempt, transfer};
 
-over!([tcp, quic]: an_agent_of_another_cluster_is_refused_both_ways);
+over!([tls, plain, tcp, quic]: an_agent_of_another_cluster_is_refused_both_ways);
 
 fn an_agent_of_another_cluster_is_refused_both_ways(route: &'static str) {
     let pair = Pair::new(route);

@@ -10,7 +10,7 @@ use crate::fixture::{
     FOREVER, Pair, assert_fails, assert_mentions, close, sequences, small_slots, transfer,
 };
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     transfers_need_no_locked_memory,
     a_hundred_thousand_shuffled_pages_arrive_and_the_call_waits_for_nobody,
     an_agents_memory_follows_neither_the_pool_nor_the_request,

@@ -11,6 +11,7 @@ macro_rules! over {
 }
 
 mod bad_input;
+mod channels;
 mod conformance;
 mod deaths;
 mod fairness;

@@ -7,11 +7,13 @@ use kvferry_integration::{Agent, AgentCommand, Geometry, Identity, Network, Node
 
 use crate::fixture::{Pair, assert_fails, assert_mentions, attempt, transfer};
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     agents_on_a_wildcard_address_are_reached_at_the_advertised_one,
     agents_work_over_ipv6,
     agents_work_on_loopback,
 );
+
+over!([tls, plain]: channels_need_only_the_agents_own_port_and_no_nixl);
 
 fn pool_beside(agent: &Agent) -> Pool {
     Worker::start(agent).register(&Geometry::default())
@@ -131,11 +133,10 @@ fn rdma_with_no_device_refuses_to_start_and_names_the_remedy() {
 }
 
 #[test]
-fn auto_with_no_device_takes_quic_and_warns() {
+fn auto_with_no_device_takes_tls_and_says_why() {
     let agent = Agent::start(&node_without_rdma(), &Identity::create(), "auto");
-    assert_eq!(agent.status().transport, "quic");
-    let log = agent.log();
-    assert!(log.lines().any(|line| line.contains("WARN") && line.contains("RDMA")), "{log}");
+    assert_eq!(agent.status().transport, "tls");
+    assert_mentions(&agent.log(), "RDMA");
 }
 
 fn tcp_listeners(agent: &Agent) -> Vec<SocketAddr> {
@@ -149,6 +150,15 @@ fn quic_opens_no_tcp_port_and_loads_no_nixl() {
     pair.assert_serves();
     for agent in &pair.agents {
         assert_eq!(tcp_listeners(agent), []);
+        assert!(!agent.node().run(&format!("cat /proc/{}/maps", agent.pid())).contains("libnixl"));
+    }
+}
+
+fn channels_need_only_the_agents_own_port_and_no_nixl(route: &'static str) {
+    let pair = Pair::new(route);
+    pair.assert_serves();
+    for agent in &pair.agents {
+        assert_eq!(tcp_listeners(agent), [agent.address]);
         assert!(!agent.node().run(&format!("cat /proc/{}/maps", agent.pid())).contains("libnixl"));
     }
 }

@@ -9,7 +9,7 @@ use crate::fixture::{
     Halfway, Pair, assert_fails_with_any, assert_mentions, link_counter, sequences, transfer,
 };
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     draining_both_agents_under_load_loses_no_transfer,
     reported_bytes_and_times_agree_with_the_kernel_and_a_stopwatch,
 );

@@ -5,7 +5,7 @@ use kvferry_integration::{Geometry, Worker};
 
 use crate::fixture::{Halfway, Pair, assert_fails, assert_fails_with_any, sequences, transfer};
 
-over!([tcp, quic]:
+over!([tls, plain, tcp, quic]:
     a_prefill_agent_restarted_while_idle_serves_the_next_request,
     a_prefill_agent_restarted_in_the_handshake_serves_the_next_request,
     a_prefill_agent_restarted_in_mid_transfer_serves_the_next_request,

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::State;
 use kvferry_core::channels::Channels;
@@ -174,9 +175,18 @@ impl Wires {
 }
 
 impl State {
+    /// Whether the connection's channel is open. Another agent's may have taken its id since.
+    pub fn wants_wire(&self, wire: &Wire) -> bool {
+        let bundle = self.wires.bundles.get(&wire.channel);
+        self.channels.is_open(wire.channel) && bundle.is_some_and(|it| it.token <= wire.token)
+    }
+
     /// Takes a connection from the agent. The kernel drops its descriptor if this process is out of them.
     pub fn connect(&mut self, connection: &Connection, fd: Option<OwnedFd>) {
         let (now, Self { channels, engine, wires, .. }) = (Instant::now(), self);
+        // Half of the descriptors stay with the engine, as there are two roles.
+        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
+        channels.allow_in_use(usize::try_from(files / 4).unwrap_or(usize::MAX));
         let Some(place) = channels.connected(now, connection, engine) else { return };
         let socket = fd.map(Socket::from).ok_or_else(|| io::Error::other("no descriptor is free"));
         if let Err(cause) = socket.and_then(|socket| wires.add(connection, place, socket)) {

@@ -204,8 +204,11 @@ impl<'a> Connection<'a> {
                 }
                 ToWorker::Goodbye(error) => return Err(error),
                 ToWorker::Segment { id, memory, gpu, slots, slot_len } => {
-                    let fd =
-                        if memory == Memory::Host { self.incoming.fds.pop_front() } else { None };
+                    let fd = if memory == Memory::Host {
+                        self.incoming.fds.pop_front().flatten()
+                    } else {
+                        None
+                    };
                     map(state, id, Announced { memory, fd, gpu, slots, slot_len });
                 }
                 ToWorker::Unmap { id } => unmap(state, id),
@@ -214,7 +217,7 @@ impl<'a> Connection<'a> {
                     state.take_answers()?;
                 }
                 ToWorker::Connection(connection) => {
-                    state.connect(&connection, self.incoming.fds.pop_front());
+                    state.connect(&connection, self.incoming.fds.pop_front().flatten());
                 }
                 message => {
                     let State { channels, engine, .. } = &mut **state;

@@ -32,6 +32,9 @@ pub struct Channels {
     offering: Offering,
     to_agent: VecDeque<ToAgent>,
     closed: Vec<ChannelId>,
+    /// The last channels to end. A connection for one of them may still be on its way.
+    ended: VecDeque<ChannelId>,
+    most_in_use: usize,
 }
 
 /// A frame's gather, which is inside its gate.
@@ -43,6 +46,11 @@ pub struct Gathering {
 
 // The agent's side.
 impl Channels {
+    /// Lets either role hold more than [`CONNECTIONS`], up to this many, while none of them is idle.
+    pub fn allow_in_use(&mut self, connections: usize) {
+        self.most_in_use = connections;
+    }
+
     /// Takes a connection from the agent, and returns its place among its channel's. With `None`, the
     /// caller closes it.
     pub fn connected(
@@ -52,9 +60,14 @@ impl Channels {
         engine: &mut Engine,
     ) -> Option<usize> {
         let (id, pulls) = (connection.channel, matches!(connection.role, Role::Pulling { .. }));
+        if self.ended.contains(&id) {
+            return None;
+        }
         if !self.make_room(now, pulls, id, engine) {
             let why = format!(
-                "a worker has reached its limit of {CONNECTIONS} connections in use; retry"
+                "a worker has {} connections in use, which is its limit; retry, lower the agents' \
+                 --connections, or raise the worker's limit of open files",
+                self.most_in_use.max(CONNECTIONS)
             );
             self.close(now, id, ErrorKind::Limit.because(why), engine);
             return None;
@@ -87,12 +100,13 @@ impl Channels {
     ) -> bool {
         loop {
             let of_role = || self.all().filter(|(_, pulling, _)| *pulling == pulls);
-            if of_role().map(|(.., channel)| channel.connections).sum::<usize>() < CONNECTIONS {
+            let held: usize = of_role().map(|(.., channel)| channel.connections).sum();
+            if held < CONNECTIONS {
                 return true;
             }
             let idle = of_role().filter(|(id, _, channel)| channel.legs == 0 && *id != spared);
             let Some((id, ..)) = idle.min_by_key(|(.., channel)| channel.used) else {
-                return false;
+                return held < self.most_in_use;
             };
             self.close(now, id, idle_error(), engine);
         }
@@ -298,6 +312,8 @@ impl Channels {
         self.pulling.remove(now, id, error, retry, engine, &mut self.to_agent);
         self.offering.remove(now, id, engine);
         self.closed.push(id);
+        self.ended.push_front(id);
+        self.ended.truncate(2 * CONNECTIONS);
     }
 
     fn channel(&mut self, id: ChannelId) -> Option<&mut Channel> {

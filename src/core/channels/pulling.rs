@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::channel::Channel;
 use crate::engine::{Engine, Job};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::CONNECTIONS;
 use crate::wire::frame::{Data, Message};
 use crate::wire::leg::Payload;
 use crate::wire::local::{Open, ToAgent, ToWorker};
@@ -17,11 +16,14 @@ use crate::wire::{ChannelId, LegId, PoolId};
 /// sent on it, and its successor may meet an agent that is restarting.
 const TRIES: u8 = 3;
 
+/// The agent is asked again after this long, since it may have found a better transport meanwhile.
+const ROUTE_LIFE: Duration = Duration::from_secs(10);
+
 #[derive(Debug, Default)]
 pub(super) struct Pulling {
     pub ends: BTreeMap<ChannelId, End>,
-    /// The channel to each pool, unless it is known to have ended.
-    routes: BTreeMap<(SocketAddr, PoolId), ChannelId>,
+    /// The channel to each pool, unless it is known to have ended, and when the agent last named it.
+    routes: BTreeMap<(SocketAddr, PoolId), (ChannelId, Instant)>,
     /// Those on channels, and those that the agent may yet put on one.
     legs: BTreeMap<LegId, Leg>,
     /// Channels that have been given messages to send.
@@ -42,13 +44,15 @@ struct Leg {
     /// How to open it, until the offering worker has answered.
     opening: Option<(PoolId, SocketAddr, Open)>,
     tries: u8,
+    /// Whether its channel had ended before it came, unknown to the agent.
+    late: bool,
 }
 
 type Agent<'a> = &'a mut VecDeque<ToAgent>;
 
 impl Pulling {
     pub fn add(&mut self, id: ChannelId, pool: (SocketAddr, PoolId), channel: Channel) {
-        self.routes.insert(pool, id);
+        self.routes.insert(pool, (id, channel.used));
         self.ends.insert(id, End { channel, pool, lost: None });
     }
 
@@ -61,9 +65,9 @@ impl Pulling {
         agent: Agent,
     ) {
         let route = self.routes.get(&(opening.1, opening.2.source)).copied();
-        self.legs.insert(leg, Leg { channel: None, opening: Some(opening), tries: 0 });
-        match route {
-            Some(channel) => self.reroute(now, leg, channel, engine, agent),
+        self.legs.insert(leg, Leg { channel: None, opening: Some(opening), tries: 0, late: false });
+        match route.filter(|(_, named)| now < *named + ROUTE_LIFE) {
+            Some((channel, _)) => self.put_on(now, leg, channel, engine, agent),
             None => _ = self.ask_agent(leg, agent),
         }
     }
@@ -79,7 +83,22 @@ impl Pulling {
         true
     }
 
+    /// The agent has named the leg's channel.
     pub fn reroute(
+        &mut self,
+        now: Instant,
+        id: LegId,
+        channel: ChannelId,
+        engine: &mut Engine,
+        agent: Agent,
+    ) {
+        if let Some(end) = self.ends.get(&channel).filter(|end| end.lost.is_none()) {
+            self.routes.insert(end.pool, (channel, now));
+        }
+        self.put_on(now, id, channel, engine, agent);
+    }
+
+    fn put_on(
         &mut self,
         now: Instant,
         id: LegId,
@@ -90,10 +109,9 @@ impl Pulling {
         let Some(leg @ Leg { channel: None, opening: Some(_), .. }) = self.legs.get_mut(&id) else {
             return;
         };
-        let Some(End { channel: end, .. }) = self.ends.get_mut(&channel) else {
+        let Some(End { channel: end, lost, .. }) = self.ends.get_mut(&channel) else {
             if !self.ask_agent(id, agent) {
-                let why =
-                    format!("this client pulls over {CONNECTIONS} connections already; retry");
+                let why = "this client has no room for another connection; retry, or raise its limit of open files";
                 engine.handle(
                     now,
                     ToWorker::Failed { leg: id, error: ErrorKind::Limit.because(why) },
@@ -101,7 +119,7 @@ impl Pulling {
             }
             return;
         };
-        leg.channel = Some(channel);
+        (leg.channel, leg.late) = (Some(channel), lost.is_some());
         (end.legs, end.used) = (end.legs + 1, now);
         end.unsent.extend(leg.opening.clone().map(|(.., open)| Message::Open { leg: id, open }));
         self.stirred.insert(channel);
@@ -188,7 +206,7 @@ impl Pulling {
     /// No new leg goes on the channel.
     pub fn unroute(&mut self, id: ChannelId) {
         if let Some(pool) = self.ends.get(&id).map(|end| end.pool) {
-            self.routes.extract_if(pool..=pool, |_, route| *route == id).for_each(drop);
+            self.routes.extract_if(pool..=pool, |_, route| route.0 == id).for_each(drop);
         }
     }
 
@@ -208,7 +226,12 @@ impl Pulling {
             if error.kind() == ErrorKind::Closed { ErrorKind::Transport } else { error.kind() };
         let legs = self.legs.iter().filter(|(_, leg)| leg.channel == Some(id)).map(|(id, _)| *id);
         for leg in legs.collect::<Vec<_>>() {
-            if !(retry && self.ask_agent(leg, agent)) {
+            if (retry || self.legs[&leg].late) && self.ask_agent(leg, agent) {
+                // The agent names a leg's transport only if it is not its first.
+                if let Ok(transport) = engine.agent().map(|agent| agent.transport) {
+                    engine.handle(now, ToWorker::Carried { leg, transport });
+                }
+            } else {
                 engine
                     .handle(now, ToWorker::Failed { leg, error: kind.because(error.to_string()) });
             }

@@ -66,7 +66,8 @@ impl Outgoing {
 #[derive(Debug)]
 pub struct Incoming {
     pub frames: Frames,
-    pub fds: VecDeque<OwnedFd>,
+    /// `None` stands for one that the kernel dropped, as this process had no room for it.
+    pub fds: VecDeque<Option<OwnedFd>>,
     buffer: Vec<u8>,
     control: Vec<u8>,
 }
@@ -89,10 +90,13 @@ impl Incoming {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
         let fd = socket.as_fd().as_raw_fd();
         let message = recvmsg::<()>(fd, &mut buffers, Some(&mut self.control), flags)?;
-        for control in message.cmsgs()? {
+        // One read meets at most one descriptor, since each is sent alone.
+        self.fds.extend(message.flags.contains(MsgFlags::MSG_CTRUNC).then_some(None));
+        for control in message.cmsgs().into_iter().flatten() {
             if let ControlMessageOwned::ScmRights(fds) = control {
                 // SAFETY: the kernel has just installed these descriptors, and nothing else owns them.
-                self.fds.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+                self.fds
+                    .extend(fds.into_iter().map(|fd| Some(unsafe { OwnedFd::from_raw_fd(fd) })));
             }
         }
         let len = message.bytes;

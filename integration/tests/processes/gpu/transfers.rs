@@ -60,6 +60,21 @@ fn bytes_move_from_gpu_to_host_and_back() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_pools_work_over_channels() {
+    let host = Geometry { layout: Layout::TokenMajor, block_tokens: 24, ..pool(Memory::Host) };
+    for (route, other) in [("tls", on_gpu()), ("plain", on_gpu()), ("tls", host)] {
+        let pair = pair(route, [&on_gpu(), &other], "--connections 2");
+        for (source, sink) in [(&pair.source, &pair.sink), (&pair.sink, &pair.source)] {
+            for tokens in [1, MANY_TOKENS] {
+                assert_eq!(crate::fixture::transfer(source, sink, tokens).transport, route);
+            }
+        }
+        pair.wait_idle();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_pools_work_through_host_rings_and_status_says_so() {
     for route in ["tcp", "local"] {
         let pair = pair(route, [&on_gpu(); 2], "--device-ring host");

@@ -27,7 +27,7 @@ pub fn run(shared: &Shared, index: usize) {
     let mut wires = BTreeMap::new();
     let mut events = [EpollEvent::empty(); 64];
     while !state.closed {
-        let idle = senders(&wires, &state).is_empty();
+        let idle = state.wires.threads[index].new.is_empty() && senders(&wires, &state).is_empty();
         state.wires.threads[index].asleep = idle;
         let timeout = if idle { EpollTimeout::NONE } else { EpollTimeout::ZERO };
         // An interrupted sleep is only a short one.
@@ -82,10 +82,11 @@ impl Network<'_> {
     ) {
         let Some(wire) = wires.get_mut(&token) else { return };
         let id = wire.channel;
-        let outcome = if state.channels.is_open(id) { work(self, wire, state) } else { Ok(()) };
+        let outcome = if state.wants_wire(wire) { work(self, wire, state) } else { Ok(()) };
+        let wanted = state.wants_wire(wire);
         let State { channels, engine, .. } = &mut **state;
         match outcome {
-            _ if !channels.is_open(id) => {}
+            _ if !wanted => {}
             Ok(()) => return,
             Err(Loss::Ended(cause)) => channels.lost(Instant::now(), id, &cause, engine),
             Err(Loss::Refused(error)) => {

@@ -24,7 +24,7 @@ impl Network<'_> {
             }
             if wire.announced.is_none() {
                 let head = MutexGuard::unlocked(state, || wire.reader.head(&wire.socket))?;
-                let Some(head) = head else { break };
+                let Some(head) = head.filter(|_| state.wants_wire(wire)) else { break };
                 if head.data.is_some() && wire.writer.is_some() {
                     return Err(ErrorKind::Protocol.because("the pulling worker sent data").into());
                 }
@@ -36,7 +36,8 @@ impl Network<'_> {
                 state.sort_messages();
             }
             if wire.announced.is_some() {
-                if !MutexGuard::unlocked(state, || wire.reader.has_data(&wire.socket))? {
+                let arrived = MutexGuard::unlocked(state, || wire.reader.has_data(&wire.socket))?;
+                if !arrived || !state.wants_wire(wire) {
                     break;
                 }
                 let data = wire.announced.take().expect("it was just seen");

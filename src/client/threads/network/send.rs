@@ -26,7 +26,7 @@ impl Network<'_> {
         let (room, size) = MutexGuard::unlocked(state, || wire.socket.room());
         // The kernel's own test of whether a socket is writable.
         let has_room = room >= size / 3;
-        if has_room {
+        if has_room && state.wants_wire(wire) {
             // The kernel counts its own structures too.
             let capacity = (room - room / 8).clamp(SMALLEST_SLOT_BYTES, frame_bytes());
             let State { channels, engine, .. } = &mut **state;
