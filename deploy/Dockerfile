@@ -22,6 +22,6 @@ ENV KVFERRY_NIXL_DIR=/opt/nixl \
     KVFERRY_IDENTITY=/etc/kvferry/identity \
     KVFERRY_SOCKET=/run/kvferry/agent.sock \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-EXPOSE 7470/udp
+EXPOSE 7470/udp 7470/tcp
 ENTRYPOINT ["kvferry"]
 CMD ["agent"]

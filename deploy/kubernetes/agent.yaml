@@ -35,14 +35,16 @@ spec:
             - {name: KVFERRY_LISTEN, value: "$(NODE_IP):7470"}
             - {name: KVFERRY_METRICS, value: "$(NODE_IP):9470"}
             - {name: KVFERRY_ALLOW_PEERS, value: 10.0.0.0/8}
-            # For RDMA, say rdma, and ask for the cards under `limits`.
+            # auto is rdma, then tls, then quic. For RDMA, ask for the cards under `limits`.
             - {name: KVFERRY_TRANSPORT, value: auto}
             - {name: KVFERRY_DRAIN_TIMEOUT, value: 30s}
             - {name: KVFERRY_LOG_FORMAT, value: json}
             # Shows the agent every GPU without taking one from the workers.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:
+            # The nodes' firewall must pass both: UDP for control and quic, and TCP for tls and plain.
             - {name: peers, containerPort: 7470, protocol: UDP}
+            - {name: peers-tcp, containerPort: 7470, protocol: TCP}
             - {name: metrics, containerPort: 9470}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}

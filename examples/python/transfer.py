@@ -1,6 +1,6 @@
 """Starts two agents, and moves a KV cache between NumPy arrays that differ in layout.
 
-python transfer.py [quic|tcp|rdma]
+python transfer.py [quic|tls|plain|tcp|rdma]
 """
 
 import subprocess

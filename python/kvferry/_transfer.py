@@ -47,7 +47,8 @@ class PullStats:
     path: str
     """How the bytes travelled: "staged", "direct" or "local"."""
     transport: str
-    """The agent's transport: "rdma", "tcp" or "quic"."""
+    """What carried the bytes: "rdma", "plain", "tcp", "tls" or "quic". If the sources differ, the
+    slowest of them. A local pull needs none, and gives the one that its agent prefers."""
 
 
 class Offer:
