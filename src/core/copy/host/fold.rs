@@ -50,8 +50,13 @@ impl<const WIDE: bool> Fold<WIDE> {
     pub fn finish(self) -> Digest {
         let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc64Nvme, 0);
         // SAFETY: all three types are 64 plain bytes.
-        let line: [u8; LINE] =
-            unsafe { if WIDE { transmute(self.wide) } else { transmute(self.line) } };
+        let line = unsafe {
+            if WIDE {
+                transmute::<__m512i, [u8; LINE]>(self.wide)
+            } else {
+                transmute::<[__m128i; 4], [u8; LINE]>(self.line)
+            }
+        };
         digest.update(&line);
         digest
     }
