@@ -37,6 +37,12 @@ pub const SPANS_PER_SLOT: usize = 4096;
 pub const CONNECTIONS: usize = 256;
 /// Connections in one channel.
 pub const CHANNEL_CONNECTIONS: usize = 8;
+/// A worker's network threads, and the default number of connections in a channel. Sending costs twice
+/// what receiving does, so a single sender leaves its peer half idle. Most cores belong to the engine.
+pub fn network_lanes() -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    (cores / 4).clamp(2, 4).min(cores)
+}
 /// Bytes of a cache in one frame on a channel.
 pub const DATA_BYTES: usize = 1 << 20;
 /// Holds that many, with what TLS adds to them.

@@ -59,7 +59,7 @@ pub struct AgentArgs {
     )]
     pub transport: Option<Vec<TransportChoice>>,
 
-    /// TCP connections from a pulling worker to each offering pool, over tls and plain [default: a quarter of the cores, from 1 to 4]
+    /// TCP connections from a pulling worker to each offering pool, over tls and plain [default: a quarter of the cores, from 2 to 4]
     #[arg(long, env = "KVFERRY_CONNECTIONS", value_name = "N", value_parser = values::connections)]
     pub connections: Option<usize>,
 
@@ -153,7 +153,7 @@ impl Config {
                 "the agent needs an identity: run `kvferry certs DIR` once for the cluster, then pass --identity DIR",
             )?,
             transports: values::transports(&args.transport.or(file.transport).unwrap_or(vec![TransportChoice::Auto]))?,
-            connections: args.connections.or(file.connections).unwrap_or_else(default_connections),
+            connections: args.connections.or(file.connections).unwrap_or_else(kvferry_core::limits::network_lanes),
             path: args.path.or(file.path).unwrap_or_default(),
             allow_peers: args.allow_peers.or(file.allow_peers).unwrap_or_default(),
             rdma_devices: args.rdma_devices.or(file.rdma_devices).unwrap_or_default(),
@@ -180,9 +180,4 @@ impl Config {
             SocketAddr::new(ip, port.unwrap_or(bound.port()))
         })
     }
-}
-
-/// Each connection keeps a core busy at either end, and most cores belong to the engine.
-fn default_connections() -> usize {
-    (std::thread::available_parallelism().map_or(1, usize::from) / 4).clamp(1, 4)
 }

@@ -70,6 +70,7 @@ fn the_readme_takes_two_nodes_from_nothing_to_a_verified_transfer_in_five_comman
     }
     assert_mentions(&last, "from 10.0.0.1:7470");
     assert_mentions(&last, "every byte verified");
+    assert_mentions(&last, "over tls");
 }
 
 /// The arguments of `kvferry`, if the text runs it.

@@ -14,7 +14,7 @@ use super::state::{Shared, exhausted};
 use kvferry_core::error::{ErrorKind, Result};
 
 pub fn start(path: &Path) -> Result<Arc<Shared>> {
-    let network_threads = network::threads();
+    let network_threads = kvferry_core::limits::network_lanes();
     let shared = Arc::new(Shared::new(path, network_threads)?);
     let start_network = |index| spawn(&shared, "kvferry-net", move |it| network::run(it, index));
     spawn(&shared, "kvferry", reactor::run)

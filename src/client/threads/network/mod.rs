@@ -15,11 +15,6 @@ use self::buffer::Buffers;
 use crate::client::state::{Guard, Post, Shared, State, Wire};
 use kvferry_core::sockets::Loss;
 
-/// One for every four cores: the kernel works as long again on each frame, and the engine needs the rest.
-pub fn threads() -> usize {
-    std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 4).clamp(1, 4))
-}
-
 pub fn run(shared: &Shared, index: usize) {
     let mut state = shared.state.lock();
     let post = state.wires.threads[index].post.clone();

@@ -12,11 +12,10 @@ use kvferry_core::channels::Gathering;
 use kvferry_core::error::Result;
 use kvferry_core::limits::{DATA_BYTES, SMALLEST_SLOT_BYTES};
 use kvferry_core::sockets::Writer;
-use kvferry_core::wire::ChannelId;
 use kvferry_core::wire::frame::Head;
 
-/// A frame, the kernel's copy of it and the blocks that it came from then fit a core's own cache.
-const FRAME_BYTES: usize = 256 << 10;
+/// Smaller frames cost more in system calls, and larger ones measured no faster.
+const FRAME_BYTES: usize = 512 << 10;
 const _: () = assert!(FRAME_BYTES <= DATA_BYTES);
 
 impl Network<'_> {
@@ -28,7 +27,7 @@ impl Network<'_> {
         let has_room = room >= size / 3;
         if has_room && state.wants_wire(wire) {
             // The kernel counts its own structures too.
-            let capacity = (room - room / 8).clamp(SMALLEST_SLOT_BYTES, frame_bytes());
+            let capacity = (room - room / 8).clamp(SMALLEST_SLOT_BYTES, FRAME_BYTES);
             let State { channels, engine, .. } = &mut **state;
             match channels.gather(Instant::now(), wire.channel, capacity, engine) {
                 Some(gathering) => self.send_data(wire, gathering, state)?,
@@ -73,7 +72,7 @@ impl Network<'_> {
         if let Some(runs) = MutexGuard::unlocked(state, in_place) {
             // SAFETY: these are the job's runs.
             let checksum = MutexGuard::unlocked(state, || unsafe { job.checksum_of(&runs) });
-            let head = describe(id, &gathering, Ok(checksum), state);
+            let head = describe(wire, &gathering, Ok(checksum), state);
             let runs = if head.data.is_some() { &runs[..] } else { &[] };
             // SAFETY: the job keeps its runs allocated, and stays inside its gate until they are sent.
             let send = || unsafe { push(&mut wire.writer, &head).send_runs(&wire.socket, runs) };
@@ -90,7 +89,7 @@ impl Network<'_> {
             job.padding().for_each(|gap| buffer.bytes()[gap].fill(0));
             (buffer, checksum)
         });
-        let head = describe(id, &gathering, checksum, state);
+        let head = describe(wire, &gathering, checksum, state);
         state.engine.sent(gathering.job);
         self.shared.publish(state);
         MutexGuard::unlocked(state, move || {
@@ -103,22 +102,11 @@ impl Network<'_> {
     }
 }
 
-fn frame_bytes() -> usize {
-    static BYTES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
-        std::env::var("KVF_FRAME").map_or(FRAME_BYTES, |it| it.parse::<usize>().unwrap() << 10)
-    });
-    *BYTES
-}
-
 /// The head of the frame, which has no data if their offer or leg has ended meanwhile.
-fn describe(
-    id: ChannelId,
-    gathering: &Gathering,
-    checksum: Result<u64>,
-    state: &mut State,
-) -> Head {
+fn describe(wire: &Wire, gathering: &Gathering, checksum: Result<u64>, state: &mut State) -> Head {
     let data = state.channels.gathered(Instant::now(), gathering, checksum, &mut state.engine);
-    Head { messages: state.channels.take_messages(id), data }
+    let messages = state.wants_wire(wire).then(|| state.channels.take_messages(wire.channel));
+    Head { messages: messages.unwrap_or_default(), data }
 }
 
 fn push<'a>(writer: &'a mut Option<Writer>, head: &Head) -> &'a mut Writer {
