@@ -96,7 +96,7 @@ def test_an_absent_agent_is_named(tmp_path):
 
 
 def test_every_kind_of_the_library_has_an_exception_with_its_remedy():
-    source = Path(__file__).parents[2].joinpath("src/error.rs").read_text()
+    source = Path(__file__).parents[2].joinpath("src/core/error.rs").read_text()
     kinds = dict(re.findall(r'= \d+, "(\w+)", (\w+);', source))
     classes = [getattr(kvferry, name) for name in kvferry.__all__ if name.endswith("Error")]
     found = {cls.kind: cls.remedy for cls in classes if cls.kind != "other"}

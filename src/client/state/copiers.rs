@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use parking_lot::{Condvar, Mutex};
+use super::lock::{Condvar, Mutex};
 
 use crate::PinnedStorage;
 use kvferry_core::copy::DeviceCopier;
@@ -53,7 +53,7 @@ impl Copiers {
         loop {
             if let Some(kit) = idle.extract_if(.., |kit| kit.copier.gpu().ordinal == device).next()
             {
-                return Loan { kit: Some(kit), copiers: self };
+                return Loan { kit: Some(Box::new(kit)), copiers: self };
             }
             self.returned.wait(&mut idle);
         }
@@ -61,7 +61,7 @@ impl Copiers {
 }
 
 pub struct Loan<'a> {
-    kit: Option<Kit>,
+    kit: Option<Box<Kit>>,
     copiers: &'a Copiers,
 }
 
@@ -81,7 +81,7 @@ impl DerefMut for Loan<'_> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.copiers.idle.lock().extend(self.kit.take());
+        self.copiers.idle.lock().extend(self.kit.take().map(|kit| *kit));
         self.copiers.returned.notify_all();
     }
 }

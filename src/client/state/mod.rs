@@ -2,6 +2,7 @@
 
 mod chores;
 mod copiers;
+mod lock;
 mod outcomes;
 mod registry;
 mod segment;
@@ -16,11 +17,12 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub use self::chores::Chore;
 use self::chores::Chores;
 pub use self::copiers::{Copiers, Loan};
+pub use self::lock::MutexGuard;
+use self::lock::{Condvar, Mutex};
 pub use self::outcomes::{Ending, Outcome, Progress};
 use self::registry::Answer;
 pub use self::registry::Registration;
@@ -108,9 +110,9 @@ impl Shared {
             state: Mutex::new(state),
             connected: Outcome::default(),
             wake: wake.map_err(|cause| exhausted("an eventfd", cause.into()))?,
-            jobs: Condvar::new(),
-            fences: Condvar::new(),
-            chores: Condvar::new(),
+            jobs: Condvar::default(),
+            fences: Condvar::default(),
+            chores: Condvar::default(),
             copiers: Copiers::default(),
             has_gpu_threads: Mutex::new(false),
             threads: Mutex::default(),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use super::lock::{Condvar, Mutex};
 use tokio::sync::Notify;
 
 use kvferry_core::error::{Error, ErrorKind, Result};
@@ -47,7 +47,9 @@ impl<T> Watch<T> {
             }
             match deadline {
                 Some(deadline) if Instant::now() >= deadline => return Err(timed_out()),
-                Some(deadline) => drop(self.threads.wait_until(&mut value, deadline)),
+                Some(deadline) => self
+                    .threads
+                    .wait_for(&mut value, deadline.saturating_duration_since(Instant::now())),
                 None => self.threads.wait(&mut value),
             }
         }

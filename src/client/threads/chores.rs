@@ -4,9 +4,7 @@
 //! may run any code when it is dropped. So none of it happens under the client's lock, inside a
 //! transfer's gate, or on the thread that sends the heartbeats.
 
-use parking_lot::MutexGuard;
-
-use crate::client::state::{Chore, Shared};
+use crate::client::state::{Chore, MutexGuard, Shared};
 
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();

@@ -3,9 +3,7 @@
 
 use std::time::Instant;
 
-use parking_lot::MutexGuard;
-
-use crate::client::state::{Copiers, Segment, Shared, State};
+use crate::client::state::{Copiers, MutexGuard, Segment, Shared, State};
 use kvferry_core::copy::Direction;
 use kvferry_core::engine::Job;
 use kvferry_core::error::{ErrorKind, Result};

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
-
-use crate::client::state::Shared;
+use crate::client::state::{MutexGuard, Shared};
 
 /// CUDA has no descriptor to sleep on. Polls start quick, for work that is nearly done, and back off
 /// to a small share of a core for a long prefill.
@@ -34,7 +32,7 @@ pub fn run(shared: &Shared) {
         if state.fences.is_empty() && !state.closed {
             match watched.is_empty() {
                 true => shared.fences.wait(&mut state),
-                false => _ = shared.fences.wait_for(&mut state, pause),
+                false => shared.fences.wait_for(&mut state, pause),
             }
         }
     }

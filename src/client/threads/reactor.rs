@@ -8,10 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use parking_lot::MutexGuard;
 
 use super::copier;
-use crate::client::state::{Announced, Chore, Guard, Link, Mapping, Shared, State};
+use crate::client::state::{Announced, Chore, Guard, Link, Mapping, MutexGuard, Shared, State};
 use kvferry_core::error::{Error, ErrorKind, Result};
 use kvferry_core::fork::Socket;
 use kvferry_core::limits::{HEARTBEAT, SILENCE};

@@ -9,10 +9,9 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
-use parking_lot::MutexGuard;
 
 use self::buffer::Buffers;
-use crate::client::state::{Guard, Post, Shared, State, Wire};
+use crate::client::state::{Guard, MutexGuard, Post, Shared, State, Wire};
 use kvferry_core::sockets::Loss;
 
 pub fn run(shared: &Shared, index: usize) {

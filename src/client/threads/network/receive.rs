@@ -3,10 +3,8 @@
 
 use std::time::Instant;
 
-use parking_lot::MutexGuard;
-
 use super::Network;
-use crate::client::state::{Guard, State, Wire};
+use crate::client::state::{Guard, MutexGuard, State, Wire};
 use kvferry_core::engine::Job;
 use kvferry_core::error::{ErrorKind, Result};
 use kvferry_core::sockets::Loss;

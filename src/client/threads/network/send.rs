@@ -4,10 +4,8 @@
 use std::io;
 use std::time::Instant;
 
-use parking_lot::MutexGuard;
-
 use super::Network;
-use crate::client::state::{Guard, State, Wire};
+use crate::client::state::{Guard, MutexGuard, State, Wire};
 use kvferry_core::channels::Gathering;
 use kvferry_core::error::Result;
 use kvferry_core::limits::{DATA_BYTES, SMALLEST_SLOT_BYTES};
