@@ -4,7 +4,7 @@ use kvferry_integration::{Agent, Geometry, quote};
 use serde_json::Value;
 
 use crate::release::Release::{New, Old};
-use crate::release::{BOTH, Cluster, Release};
+use crate::release::{BOTH, Cluster, Release, carrier};
 
 over_each_transport!(
     status_describes_an_agent_of_the_other_release,
@@ -27,6 +27,7 @@ fn status_describes_an_agent_of_the_other_release(transport: &'static str) {
         let agent = cluster.agent(release);
         let pool = cluster.worker(release, &agent).register(&Geometry::default());
         let (text, pid) = (run(command, &agent, "status"), pool.worker.pid());
+        let transport = carrier(transport, &[command, release]);
         for words in [format!("at {}, over {transport}", agent.address), pid.to_string()] {
             assert!(text.contains(&words), "the {command:?} command omits {words:?}: {text}");
         }
@@ -74,6 +75,7 @@ fn doctor_verifies_a_transfer_in_every_mix_of_command_agent_and_peer(transport: 
             let args = format!("doctor --identity {identity} --peer {}", peer.address);
             let report = json(command, &agent, &args);
             let moved = &report["peer"];
+            let transport = carrier(transport, &[command, local, *remote]);
             assert!(moved["verified"] == true && moved["transport"] == transport, "{report:#}");
         }
     }

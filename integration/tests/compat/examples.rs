@@ -4,7 +4,7 @@ use kvferry_integration::quote;
 use serde_json::Value;
 
 use crate::release::Release::New;
-use crate::release::{BOTH, Cluster, from_script, old_file, word};
+use crate::release::{BOTH, Cluster, carrier, from_script, old_file, word};
 
 over_each_transport!(the_old_numpy_example_runs_with_the_new_package);
 
@@ -39,6 +39,7 @@ fn the_old_numpy_example_runs_with_the_new_package(transport: &'static str) {
         // It starts two agents of its own, with the first `kvferry` on the path.
         let path = word(agents.programs());
         let said = cluster.node(New).run(&format!("PATH={path}:$PATH {example} {transport}"));
+        let transport = carrier(transport, &[agents]);
         let expected = format!("arrived intact over {transport}; the offer was released");
         assert!(said.contains(&expected), "with {agents:?} agents: {said}");
     }

@@ -28,6 +28,15 @@ impl Release {
     }
 }
 
+/// The transport that is used when these releases take part. The old one has no `tls`.
+pub fn carrier(transport: &'static str, parties: &[Release]) -> &'static str {
+    match transport {
+        "auto" if parties.contains(&Release::Old) => "quic",
+        "auto" => "tls",
+        named => named,
+    }
+}
+
 /// The path in a variable that the script sets.
 pub fn from_script(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
