@@ -88,6 +88,13 @@ impl Nixl {
         Ok(Self { device: device.into(), agent, target, connection, peers: HashMap::new() })
     }
 
+    /// The same agents, for another thread to register memory with. It knows no peers.
+    pub fn share(&self) -> Self {
+        let (agent, target) = (self.agent.clone(), self.target.clone());
+        let (device, connection) = (self.device.clone(), self.connection.clone());
+        Self { device, agent, target, connection, peers: HashMap::new() }
+    }
+
     /// The agent to register memory with, given whether peers are to reach it.
     pub fn agent(&self, exposed: bool) -> &Agent {
         if exposed { &self.target } else { &self.agent }
