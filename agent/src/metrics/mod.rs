@@ -16,7 +16,7 @@ use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 use tiny_http::{Header, Method, Request, Response, Server};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
-pub use self::tally::Tally;
+pub use self::tally::{SharedTally, Tally};
 use crate::protocol::Status;
 
 /// Requests that may wait for the control thread.

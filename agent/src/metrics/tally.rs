@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kvferry::{ErrorKind, OfferEnd, Transport};
+use parking_lot::Mutex;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
@@ -32,6 +34,21 @@ pub struct Tally {
     /// By why they failed.
     pub(super) pulls: BTreeMap<Option<ErrorKind>, u64>,
     pub(super) offers: HashMap<OfferEnd, u64>,
+}
+
+/// The one tally that the front thread and the cards' threads add to. Nothing is counted until it is
+/// first read.
+#[derive(Clone, Default)]
+pub struct SharedTally(Arc<OnceLock<Mutex<Tally>>>);
+
+impl SharedTally {
+    pub fn add(&self, measure: Measure) {
+        self.0.get().inspect(|tally| tally.lock().add(measure));
+    }
+
+    pub fn read(&self, now: Instant) -> Tally {
+        self.0.get_or_init(Mutex::default).lock().read(now)
+    }
 }
 
 /// Payload bytes. They saturate, as workers report some of them and may report any number.

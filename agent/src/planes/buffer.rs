@@ -1,6 +1,7 @@
 //! One allocation of the agent's: a segment of slots, or a region of a worker's pool.
 #![allow(unsafe_code)]
 
+use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -8,12 +9,31 @@ use kvferry::{
     DeviceStorage, ErrorKind, HostStorage, MemoryDescriptor, StorageError, register_with_nixl,
 };
 use kvferry_core::cuda::Gpu;
-use parking_lot::Mutex;
+use kvferry_core::wire::SegmentId;
+use parking_lot::{Mutex, RwLock};
+
+/// The memory of the segments that the protocol has been told of, and has not freed. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Buffers(Arc<RwLock<HashMap<SegmentId, Arc<Buffer>>>>);
+
+impl Buffers {
+    pub fn get(&self, id: SegmentId) -> Option<Arc<Buffer>> {
+        self.0.read().get(&id).cloned()
+    }
+
+    pub fn insert(&self, id: SegmentId, buffer: Arc<Buffer>) {
+        self.0.write().insert(id, buffer);
+    }
+
+    pub fn remove(&self, id: SegmentId) -> Option<Arc<Buffer>> {
+        self.0.write().remove(&id)
+    }
+}
 
 /// Whoever holds this keeps the memory mapped and registered.
 #[derive(Debug)]
 pub struct Buffer {
-    /// The index of the owner whose NIXL agent knows it.
+    /// The index of the card whose NIXL agent knows it.
     pub(super) owner: usize,
     pub(super) slot_len: usize,
     registration: Mutex<Option<Box<dyn MemoryDescriptor>>>,

@@ -7,6 +7,7 @@
 //! | [`sockets`] | `tls`, `plain` | The workers, on connections that the agents make |
 
 mod buffer;
+mod carry;
 pub mod one_sided;
 mod plane;
 mod quic;

@@ -12,7 +12,7 @@ use kvferry_core::wire::local::Slot;
 use super::buffer::Buffer;
 use crate::control::LinkHandle;
 use crate::protocol::peer::{Claim, Remote, Verdict};
-use crate::protocol::{Connect, Fallback, LinkId, OrderId, Read, ReadId, Segment, Write};
+use crate::protocol::{Connect, Fallback, LinkId, OrderId, Pair, Read, ReadId, Segment, Write};
 
 /// One way of moving bytes. Every method is called on the front thread, and returns at once. None
 /// may call the [`Front`] itself, which is busy calling it: only the tasks that it starts may.
@@ -70,7 +70,10 @@ pub enum Done {
     Accepted(Claim, Socket),
     /// The link must be closed, for what its peer has sent.
     Broken(LinkId, Error),
-    /// One owner thread has no write left for a link that is down.
+    Tried(LinkId, Pair, Result<()>),
+    /// A card's thread has left something for the front thread.
+    Stirred,
+    /// One card has no write left for a link or a rail that is down.
     Quiet(LinkId),
     /// It has stopped waiting for one, which may therefore land at any time.
     GaveUp(LinkId),

@@ -9,9 +9,9 @@ use kvferry_core::wire::channel::Role;
 use kvferry_core::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
 use kvferry_core::wire::{ChannelId, SegmentId};
 
+use super::ids::{CardId, LinkId, Numbers, OrderId, RailId, ReadId, WorkerId};
 use super::peer::{Claim, Remote, ToSink, ToSource};
 use super::placement::Location;
-use super::{LinkId, OrderId, ReadId, WorkerId};
 
 #[derive(Debug)]
 pub enum Action {
@@ -54,6 +54,30 @@ pub enum Action {
     Measured(Measure),
     /// Offer a test pattern, as any worker would, and answer with `probe_offered`.
     Probe(LinkId),
+    /// Give the worker a queue to each card's thread, before taking the next action.
+    OpenQueues(WorkerId),
+    /// The card has actions for its own thread.
+    Wake(CardId),
+    /// Write a few bytes from a card to a peer's. Answer with `tried`, unless the link goes down first.
+    Try(Trial),
+    /// Sends what is queued on a rail's connection, closes it, and gives up the rail's writes. Answer
+    /// with `link_quiet` once those have ended.
+    CloseRail(RailId),
+}
+
+/// Finds out whether a card here reaches one of a peer's.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub link: LinkId,
+    pub pair: Pair,
+    pub to: Remote,
+}
+
+/// The two ends of a rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Pair {
+    pub source: CardId,
+    pub sink: CardId,
 }
 
 /// Memory to make or map for a worker: all of it or none.
@@ -61,7 +85,21 @@ pub enum Action {
 pub struct Order {
     pub id: OrderId,
     pub place: Place,
+    /// The card that it is registered with.
+    pub card: CardId,
     pub segments: Vec<(SegmentId, Purpose)>,
+}
+
+impl Order {
+    pub(super) fn new(
+        numbers: &Numbers,
+        place: &Place,
+        card: CardId,
+        purposes: impl IntoIterator<Item = Purpose>,
+    ) -> Self {
+        let segments = purposes.into_iter().map(|what| (numbers.segment(), what)).collect();
+        Self { id: numbers.order(), place: place.clone(), card, segments }
+    }
 }
 
 /// Whose memory a ring serves.

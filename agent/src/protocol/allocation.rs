@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use kvferry::{Error, Result};
+use kvferry::Result;
 use kvferry_core::wire::SegmentId;
 
+use super::card::Ordered;
 use super::peer::Remote;
 use super::placement::{Cause, Fallback};
-use super::{Core, OrderId, RingId, Segment};
+use super::{CardId, Core, OrderId, RingId, Segment};
 
 impl Core {
     /// An [`Order`](super::Order) has been filled, in its order.
@@ -26,18 +27,8 @@ impl Core {
                 Ok(regions) => self.pools.imported(pool, regions, &mut self.cx),
                 Err(error) => self.pools.refuse(|id, _| id == pool, &error, &mut self.cx),
             }
-        } else if let Some(ring) = self.sink.lender.take_order(order) {
-            match outcome {
-                Ok(segments) => self.sink.lender.add_segments(ring, segments, &mut self.cx),
-                Err(error) => self.no_receive_segment(ring, &error),
-            }
-        } else if let Some(ring) = self.source.scheduler.rings.take_order(order) {
-            match outcome {
-                Ok(segments) => {
-                    segments.into_iter().for_each(|send| self.add_send_slots(ring, send))
-                }
-                Err(error) => self.source.no_send_slots(ring, &error, &mut self.cx),
-            }
+        } else if let Some((card, ordered)) = self.take_order(order) {
+            self.card_allocated(card, ordered, outcome);
         } else {
             outcome.iter().flatten().for_each(|unwanted| self.cx.free(unwanted.remote.id));
         }
@@ -54,26 +45,55 @@ impl Core {
     /// The answer to an [`Action::Rekey`](super::Action::Rekey).
     pub fn rekeyed(&mut self, now: Instant, segment: SegmentId, outcome: Result<Remote>) {
         self.cx.now = now;
-        self.sink.lender.rekeyed(segment, outcome, &mut self.cx);
+        self.cx.card(self.cx.owner_of(segment), |card| card.rekeyed(segment, outcome));
+    }
+
+    /// The card that made the order, if it still waits for it.
+    fn take_order(&mut self, order: OrderId) -> Option<(CardId, Ordered)> {
+        self.cx
+            .card_ids()
+            .find_map(|id| Some((id, self.cx.card(id, |card| card.take_order(order))?)))
+    }
+
+    fn card_allocated(&mut self, card: CardId, ordered: Ordered, outcome: Result<Vec<Segment>>) {
+        match (ordered, outcome) {
+            (Ordered::Receive(ring), Ok(segments)) => self.add_receive_slots(ring, card, segments),
+            (Ordered::Receive(ring), Err(error)) => {
+                let stuck = self.cx.card(card, |card| card.no_segment(ring));
+                self.sink.fail_where(|lane| stuck.contains(lane), &error, &mut self.cx);
+            }
+            (Ordered::Send(ring), Ok(segments)) => {
+                segments.into_iter().for_each(|send| self.add_send_slots(ring, card, send));
+            }
+            (Ordered::Send(ring), Err(error)) => {
+                for leg in self.cx.peek(card, |card| card.legs_awaiting_slots(ring)) {
+                    self.source.fail(leg, error.clone(), &mut self.cx);
+                }
+            }
+        }
     }
 
     /// The first segment holds the send slots, and the others receive.
     fn open_ring(&mut self, id: RingId, mut segments: Vec<Segment>) {
-        self.add_send_slots(id, segments.remove(0));
-        self.sink.lender.add_ring(id, self.pools.rings[&id].place.clone());
-        self.sink.lender.add_segments(id, segments, &mut self.cx);
+        let ring = &self.pools.rings[&id];
+        let home = ring.home();
+        for card in self.cx.card_ids() {
+            let elsewhere = ring.on_device && card != home;
+            self.cx.card(card, |card| card.add_ring(id, &ring.place, elsewhere));
+        }
+        self.add_send_slots(id, home, segments.remove(0));
+        self.add_receive_slots(id, home, segments);
         self.pools.announce(&mut self.cx);
     }
 
-    fn add_send_slots(&mut self, id: RingId, segment: Segment) {
+    fn add_send_slots(&mut self, id: RingId, card: CardId, segment: Segment) {
         let ring = self.pools.rings.get_mut(&id).expect("it awaited the order");
         self.cx.tell_worker(ring.place.worker, segment.announcement(&ring.place));
-        self.source.scheduler.rings.add(id, &ring.place, &segment);
+        self.cx.card(card, |card| card.add_send_slots(id, &segment));
         ring.sends.push(segment);
     }
 
-    fn no_receive_segment(&mut self, ring: RingId, error: &Error) {
-        let stuck = self.sink.lender.order_failed(ring, &mut self.cx);
-        self.sink.fail_where(|lane| stuck.contains(lane), error, &mut self.cx);
+    fn add_receive_slots(&mut self, id: RingId, card: CardId, segments: Vec<Segment>) {
+        self.cx.card(card, |card| card.add_segments(id, segments));
     }
 }

@@ -9,9 +9,10 @@ use kvferry_core::wire::ChannelId;
 use kvferry_core::wire::channel::Report;
 use kvferry_core::wire::local::ToWorker;
 
-use crate::protocol::context::{Context, require};
+use crate::protocol::context::Context;
 use crate::protocol::ids::{LinkId, WorkerId};
 use crate::protocol::limits;
+use crate::protocol::refusal::require;
 
 #[derive(Debug)]
 pub(super) struct Watched {

@@ -5,16 +5,18 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Result, Transport};
-use kvferry_core::limits;
 use kvferry_core::wire::local::{ToWorker, Welcome};
 use kvferry_core::wire::{ChannelId, SegmentId};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
+use super::card::{Card, Report, Settings};
+use super::cards::{Hardware, Health, SharedCard};
+use super::ids::{CardId, LinkId, Numbers, OrderId, RailId, WorkerId};
 use super::link::Link;
 use super::negotiation::{Agreement, StepDown, first_over_rings};
-use super::peer::{Process, ToSink, ToSource};
-use super::placement::{Cause, DeviceRings, Fallback, Traffic};
-use super::{LinkId, OrderId, RingId, WorkerId};
+use super::peer::{Nearness, Process, ToSink, ToSource};
+use super::placement::{DeviceRings, Fallbacks};
+use super::refusal::require;
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -33,15 +35,20 @@ pub(super) struct Context {
     pub congested: BTreeSet<WorkerId>,
     /// Links that must be closed, once the part that says so has returned.
     pub doomed: VecDeque<(LinkId, Error)>,
+    /// Bytes of channels and of direct reads. The cards count those of slots.
     pub bytes_sent: u64,
     pub bytes_received: u64,
-    pub moved_through: Traffic,
-    /// For each ring of a GPU, why it last used host memory, and the causes that have been logged.
-    fallbacks: BTreeMap<RingId, (Fallback, BTreeSet<Cause>)>,
+    pub fallbacks: Fallbacks,
+    /// `None` for an agent that has no NIXL. Its one card then only stands for its rings.
+    pub hardware: Option<Hardware>,
+    pub fill_bytes: usize,
+    pub cards: Vec<SharedCard>,
+    pub health: Vec<Health>,
+    /// What the cards have reported, apart from actions.
+    pub reports: VecDeque<Report>,
     pub last_link: LinkId,
     pub last_channel: ChannelId,
-    last_order: OrderId,
-    last_segment: SegmentId,
+    numbers: Numbers,
 }
 
 impl Context {
@@ -59,11 +66,14 @@ impl Context {
             doomed: VecDeque::new(),
             bytes_sent: 0,
             bytes_received: 0,
-            moved_through: Traffic::default(),
-            fallbacks: BTreeMap::new(),
+            fallbacks: Fallbacks::default(),
+            hardware: None,
+            fill_bytes: usize::MAX,
+            cards: Vec::new(),
+            health: Vec::new(),
+            reports: VecDeque::new(),
             last_link: LinkId::LOCAL,
-            last_order: OrderId::default(),
-            last_segment: SegmentId::default(),
+            numbers: Numbers::default(),
             last_channel: ChannelId::default(),
         };
         cx.set_transports(welcome.address, vec![welcome.transport]);
@@ -76,6 +86,7 @@ impl Context {
         let transports = vec![self.nixl_transport().unwrap_or(Transport::Quic)];
         let local = Link::accepted(own, Agreement { transports, device_loans: true });
         self.links.insert(LinkId::LOCAL, Link { introduced: true, ..local });
+        self.make_cards();
     }
 
     /// `rdma` or `tcp`, of which an agent has at most one.
@@ -126,10 +137,15 @@ impl Context {
         self.act(Action::ToSink(link, message));
     }
 
-    pub fn order(&mut self, place: &Place, purposes: impl IntoIterator<Item = Purpose>) -> OrderId {
-        let segments = purposes.into_iter().map(|what| (self.last_segment.fresh(), what)).collect();
-        let id = self.last_order.fresh();
-        self.act(Action::Allocate(Order { id, place: place.clone(), segments }));
+    pub fn order(
+        &mut self,
+        place: &Place,
+        card: CardId,
+        purposes: impl IntoIterator<Item = Purpose>,
+    ) -> OrderId {
+        let order = Order::new(&self.numbers, place, card, purposes);
+        let id = order.id;
+        self.act(Action::Allocate(order));
         id
     }
 
@@ -139,24 +155,6 @@ impl Context {
 
     pub fn may_use_host_rings(&self) -> bool {
         self.device_rings != DeviceRings::Always
-    }
-
-    /// Notes that the ring of a GPU's pool uses host memory.
-    pub fn fell_back(&mut self, ring: RingId, why: Fallback) {
-        let mut logged = self.fallbacks.remove(&ring).map(|(_, logged)| logged).unwrap_or_default();
-        if logged.insert(why.cause) && why.cause != Cause::Configured {
-            let cause = why.cause.name();
-            tracing::warn!(ring = ring.0, cause, why = ?why.detail, "a GPU's pool uses pinned host memory");
-        }
-        self.fallbacks.insert(ring, (why, logged));
-    }
-
-    pub fn fallback(&self, ring: RingId) -> Option<&Fallback> {
-        self.fallbacks.get(&ring).map(|(why, _)| why)
-    }
-
-    pub fn forget_ring(&mut self, ring: RingId) {
-        self.fallbacks.remove(&ring);
     }
 
     pub fn is_up(&self, link: LinkId) -> bool {
@@ -200,22 +198,103 @@ impl Context {
     }
 }
 
-/// The error for which a worker or a peer is cut off.
-pub(super) fn violation(what: &str) -> Error {
-    ErrorKind::Protocol.because(format!("the protocol was broken: {what}"))
-}
+// The cards.
+impl Context {
+    /// Makes them anew, after a setting has changed and before any event.
+    pub fn make_cards(&mut self) {
+        let over_rdma = self.nixl_transport() == Some(Transport::Rdma);
+        let settings = Settings {
+            device_rings: self.device_rings,
+            process: self.process.clone(),
+            has_keys: over_rdma && self.hardware.as_ref().is_none_or(|it| it.has_keys),
+            fill_bytes: self.fill_bytes,
+        };
+        let count = self.hardware.as_ref().map_or(1, |hardware| hardware.cards.len());
+        let shared = (self.numbers.clone(), self.fallbacks.clone());
+        let card = |id| Card::new(CardId(id as u64), self.now, settings.clone(), shared.clone());
+        self.cards = (0..count).map(|id| SharedCard::new(card(id).into())).collect();
+        self.health = vec![Health::default(); count];
+        self.meet(LinkId::LOCAL);
+    }
 
-pub(super) fn require(holds: bool, otherwise: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(violation(otherwise)) }
-}
+    pub fn card_ids(&self) -> impl Iterator<Item = CardId> + use<> {
+        (0..self.cards.len() as u64).map(CardId)
+    }
 
-/// Refuses a request that would pass a limit, unless there is `room`.
-pub(super) fn within(room: bool, most: usize, what: &str) -> Result<()> {
-    let refusal = || ErrorKind::Limit.because(format!("the limit is {most} {what}; retry"));
-    room.then_some(()).ok_or_else(refusal)
-}
+    pub fn card_name(&self, id: CardId) -> &str {
+        self.hardware.as_ref().map_or("", |hardware| &hardware.cards[id.0 as usize].name)
+    }
 
-/// What is relayed must fit the next hop's frame, or that hop would blame this agent.
-pub(super) fn relayable(bytes: usize) -> Result<()> {
-    require(bytes <= limits::PAYLOAD_BYTES, "a message is too large to relay")
+    /// Changes a card, and takes what it has for the front thread.
+    pub fn card<R>(&mut self, id: CardId, change: impl FnOnce(&mut Card) -> R) -> R {
+        let card = &mut *self.cards[id.0 as usize].lock();
+        card.begin_on_front(self.now);
+        let result = change(card);
+        while let Some(report) = card.poll_report() {
+            match report {
+                Report::Act(action) => self.actions.push_back(action),
+                report => self.reports.push_back(report),
+            }
+        }
+        result
+    }
+
+    pub fn each_card(&mut self, mut change: impl FnMut(&mut Card)) {
+        self.card_ids().for_each(|id| self.card(id, &mut change));
+    }
+
+    pub fn peek<R>(&self, id: CardId, look: impl FnOnce(&Card) -> R) -> R {
+        look(&self.cards[id.0 as usize].lock())
+    }
+
+    /// With none, the first card, which then finds that it knows nothing of the matter.
+    pub fn card_where(&self, chosen: impl Fn(&Card) -> bool) -> CardId {
+        self.card_ids().skip(1).find(|id| self.peek(*id, &chosen)).unwrap_or_default()
+    }
+
+    pub fn owner_of(&self, segment: SegmentId) -> CardId {
+        self.card_where(|card| card.has_segment(segment))
+    }
+
+    /// Tells the cards of a link that is new, or has come up.
+    pub fn meet(&mut self, id: LinkId) {
+        for card in &self.cards {
+            let card = &mut card.lock();
+            card.begin_on_front(self.now);
+            card.meet(id, &self.links[&id]);
+        }
+        self.each_card(|_| {});
+    }
+
+    /// The cards that may carry the slots of a ring at this place.
+    pub fn nearness(&self, place: &Place) -> Nearness {
+        let mut cards = self.hardware.as_ref().map_or(vec![CardId(0)], |it| (it.locator)(place));
+        // Only one card has the ring's slots on the GPU.
+        let others = place.gpu.is_none() || self.may_use_host_rings();
+        cards.truncate(if others { usize::MAX } else { 1 });
+        Nearness { cards, others }
+    }
+
+    /// `theirs` is the source's name for a rail of which this agent is the sink.
+    pub fn rail_opened(
+        &mut self,
+        card: CardId,
+        rail: RailId,
+        link: LinkId,
+        theirs: Option<RailId>,
+    ) {
+        self.cards[card.0 as usize].lock().add_rail(rail, (link, &self.links[&link]), theirs);
+        let name = self.card_name(card).to_owned();
+        self.health[card.0 as usize].opened(&name);
+    }
+
+    pub fn rail_closed(&mut self, card: CardId, rail: RailId) {
+        self.health[card.0 as usize].open_rails -= 1;
+        self.act(Action::CloseRail(rail));
+    }
+
+    pub fn card_failed(&mut self, card: CardId, link: LinkId, error: &Error) {
+        let name = self.card_name(card).to_owned();
+        self.health[card.0 as usize].failed(&name, self.links[&link].address, error);
+    }
 }

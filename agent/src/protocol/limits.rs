@@ -76,3 +76,21 @@ pub const CONNECT_WAIT: Duration = Duration::from_secs(1);
 pub const LAST_CONNECT_WAIT: Duration = SILENCE.saturating_add(HEARTBEAT).saturating_add(TICK);
 /// How long after a step down the better transport is tried again.
 pub const STEP_UP: Duration = Duration::from_secs(30);
+
+/// Cards of one agent.
+pub const CARDS: usize = 64;
+/// Rails of one link, open or being opened.
+pub const RAILS_PER_LINK: usize = 256;
+/// Segments that one lane may hold on one rail, however long its round trip.
+pub const SEGMENTS_PER_LANE: u32 = 4;
+/// A rail whose writes make no progress for this long is given up, if another can take over.
+pub const RAIL_STALL: Duration = Duration::from_millis(2500);
+/// A trial that takes this long suggests that not every card reaches every other, so all are tried.
+pub const TRIAL_PATIENCE: Duration = Duration::from_millis(100);
+/// A trial that takes this long has failed.
+pub const TRIAL_WAIT: Duration = Duration::from_secs(4);
+/// The pause before a card that reaches none of a peer's is tried again.
+pub const CARD_RETRY: Duration = Duration::from_secs(1);
+/// The same for two cards that each reach others. They are most likely on different rails.
+pub const PAIR_RETRY: Duration = Duration::from_secs(60);
+pub const CARD_NAME_BYTES: usize = 128;

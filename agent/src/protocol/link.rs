@@ -1,6 +1,6 @@
 //! What the protocol knows of one link, and which transport the link's next leg takes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -8,11 +8,10 @@ use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::PoolId;
 
 use super::negotiation::{Agreement, StepDown, first_over_rings, spell, uses_channels};
-use super::peer::{Introduction, Lane, Secret};
-use super::placement::Fallback;
+use super::peer::{Introduction, Secret};
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(crate) struct Link {
     pub address: SocketAddr,
     /// Whether this agent has dialled, and so is the link's sink.
     pub dialled: bool,
@@ -33,8 +32,6 @@ pub(super) struct Link {
     pub source: Option<Introduction>,
     /// What the sink's TCP connections must show, on a link that this agent has accepted.
     pub secret: Option<Secret>,
-    /// The lanes whose source has turned a device segment down, and when.
-    pub unsuitable: BTreeMap<Lane, (Fallback, Instant)>,
     /// Set if the link was dialled without `rdma`, which had failed.
     pub without_rdma: Option<Outage>,
     /// Set while the source's TCP port cannot be reached, so that legs go between rings.
@@ -45,7 +42,7 @@ pub(super) struct Link {
 
 /// A transport that has failed, and when it is tried again.
 #[derive(Clone, Debug)]
-pub(super) struct Outage {
+pub(crate) struct Outage {
     pub step: StepDown,
     pub retry: Instant,
 }
@@ -65,7 +62,6 @@ impl Link {
             introduced: false,
             source: None,
             secret: None,
-            unsuitable: BTreeMap::new(),
             without_rdma: None,
             without_tcp: None,
             old_pools: BTreeSet::new(),

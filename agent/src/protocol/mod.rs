@@ -5,6 +5,8 @@
 
 mod action;
 mod allocation;
+mod card;
+mod cards;
 mod channel;
 mod context;
 mod ids;
@@ -14,7 +16,9 @@ pub mod negotiation;
 pub mod peer;
 mod placement;
 mod pools;
+mod refusal;
 mod sink;
+mod slots;
 mod source;
 mod status;
 mod workers;
@@ -24,15 +28,18 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, Result, Transport};
+use kvferry_core::wire::ChannelId;
 use kvferry_core::wire::leg::Payload;
-use kvferry_core::wire::local::{Slot, ToWorker, Welcome};
-use kvferry_core::wire::{ChannelId, SegmentId};
+use kvferry_core::wire::local::{ToWorker, Welcome};
 
 pub use self::action::{
-    Action, Connect, Handover, Measure, Order, Place, Purpose, Reach, Read, Segment, Stage, Write,
+    Action, Connect, Handover, Measure, Order, Pair, Place, Purpose, Reach, Read, Segment, Stage,
+    Trial, Write,
 };
+pub use self::card::Card;
+pub use self::cards::{Hardware, Locator, SharedCard};
 use self::context::Context;
-pub use self::ids::{LinkId, OrderId, ReadId, RingId, WorkerId};
+pub use self::ids::{CardId, LinkId, OrderId, RailId, ReadId, RingId, WorkerId};
 use self::link::Link;
 use self::negotiation::Agreement;
 use self::peer::{Claim, Introduction, Process, Secret, ToSink, ToSource, Verdict};
@@ -40,7 +47,9 @@ pub use self::placement::{Cause, DeviceRings, Fallback, Location, Traffic};
 use self::pools::Pools;
 use self::sink::Sink;
 use self::source::Source;
-pub use self::status::{PeerStatus, RingStatus, Status, WorkerStatus};
+pub use self::status::{
+    CardState, CardStatus, PeerStatus, RailState, RailStatus, RingStatus, Status, WorkerStatus,
+};
 use self::workers::Worker;
 use crate::policy::DialPolicy;
 
@@ -86,6 +95,23 @@ impl Core {
     #[must_use]
     pub fn with_gpus(mut self, device_rings: DeviceRings, process: Process) -> Self {
         (self.cx.device_rings, self.cx.process) = (device_rings, process);
+        self.cx.make_cards();
+        self
+    }
+
+    /// Gives the agent network cards, each with a thread that drives its [`Card`].
+    #[must_use]
+    pub fn with_hardware(mut self, hardware: Hardware) -> Self {
+        self.cx.hardware = Some(hardware);
+        self.cx.make_cards();
+        self
+    }
+
+    /// Puts at most this many bytes in a slot, so that a benchmark sees the cost of the protocol alone.
+    #[must_use]
+    pub fn with_fill_bytes(mut self, bytes: usize) -> Self {
+        self.cx.fill_bytes = bytes;
+        self.cx.make_cards();
         self
     }
 
@@ -96,10 +122,18 @@ impl Core {
                 self.close_link(link, error);
                 continue;
             }
+            if let Some(report) = self.cx.reports.pop_front() {
+                self.take_report(report);
+                continue;
+            }
             self.sink.place_waiting(&self.pools, &mut self.cx);
             if self.cx.actions.is_empty() {
-                self.source.scheduler.run(&mut self.cx);
+                self.source.catch_up(&mut self.cx);
+                self.cx.each_card(Card::schedule);
                 self.pools.sweep(&mut self.cx);
+            }
+            if !(self.cx.doomed.is_empty() && self.cx.reports.is_empty()) {
+                continue;
             }
             let now = self.cx.now;
             match self.cx.actions.pop_front()? {
@@ -113,8 +147,10 @@ impl Core {
                 | Action::ToSink(link, _)
                 | Action::Write(Write { link, .. })
                 | Action::Connect(Connect { link, .. })
-                | Action::Reach(Reach { link, .. })
+                | Action::Try(Trial { link, .. })
                     if !self.cx.links.contains_key(&link) => {}
+                Action::Reach(Reach { link, from, .. })
+                    if !self.cx.peek(self.cx.owner_of(from), |card| card.knows(link)) => {}
                 action => return Some(action),
             }
         }
@@ -131,6 +167,7 @@ impl Core {
         let callers = self.cx.links.values().filter(|link| !link.dialled).count() - 1;
         let link = (callers < limits::PEERS).then(|| self.cx.last_link.fresh())?;
         self.cx.links.insert(link, Link::accepted(address, agreement));
+        self.cx.meet(link);
         Some(link)
     }
 
@@ -153,8 +190,7 @@ impl Core {
         if let Some(state) = self.cx.links.get_mut(&link) {
             state.come_up(agreement);
             self.sink.waiting.mark_changed(link);
-            self.sink.lender.quarantine.met(link, &mut self.cx);
-            self.sink.lender.serve_all(&mut self.cx);
+            self.cx.meet(link);
         }
     }
 
@@ -183,7 +219,10 @@ impl Core {
 
     /// What to answer a TCP connection from a member of the cluster.
     pub fn judge(&self, claim: &Claim) -> Verdict {
-        self.source.channels.judge(claim, &self.pools, &self.cx)
+        match claim.rail {
+            Some(_) => self.source.striping.judge(claim, &self.cx),
+            None => self.source.channels.judge(claim, &self.pools, &self.cx),
+        }
     }
 
     /// A connection has been told that its claim is accepted. With no [`Handover`], close it.
@@ -192,25 +231,15 @@ impl Core {
         self.source.channels.admit(claim, &self.pools, &mut self.cx)
     }
 
-    /// The last write of a link that is down has ended.
+    /// The last write of a link or a rail that is down has ended.
     pub fn link_quiet(&mut self, link: LinkId) {
         self.source.unsettled.quiet(link, &mut self.cx);
-    }
-
-    /// The answer to an [`Action::Watch`].
-    pub fn peer_exited(&mut self, now: Instant, incarnation: u64) {
-        self.sink.lender.quarantine.exited(incarnation, now);
     }
 
     /// The answer to an [`Action::Probe`].
     pub fn probe_offered(&mut self, now: Instant, link: LinkId, answer: Result<Payload>) {
         self.cx.now = now;
         self.cx.tell_sink(link, ToSink::Probe(answer));
-    }
-
-    /// The answer to an [`Action::Reach`].
-    pub fn reached(&mut self, link: LinkId, segment: SegmentId, outcome: Result<()>) {
-        self.source.scheduler.borrowed.reached(link, segment, outcome, &mut self.cx);
     }
 
     fn close_link(&mut self, link: LinkId, error: Error) {
@@ -236,7 +265,7 @@ impl Core {
 
     /// A message from a peer that this agent has dialled.
     pub fn handle_as_sink(&mut self, now: Instant, link: LinkId, message: ToSink) {
-        self.on_link(now, link, |core| core.sink.handle(link, message, &mut core.cx));
+        self.on_link(now, link, |core| core.sink.handle(link, message, &core.pools, &mut core.cx));
     }
 
     /// Takes an event of a link that is still open. An error closes the link before its next event.
@@ -246,23 +275,6 @@ impl Core {
             && let Err(error) = event(self)
         {
             self.close_link(link, error);
-        }
-    }
-
-    /// Whether the peer may now write `len` bytes to the slot, for a transport that can be told no.
-    pub fn check_write(&self, link: LinkId, slot: Slot, len: usize) -> Result<()> {
-        self.sink.lender.granted(link, slot, len).map(drop)
-    }
-
-    /// After a failed write nobody knows what has landed or will, so the link goes with it.
-    pub fn written(&mut self, now: Instant, link: LinkId, slot: Slot, outcome: Result<()>) {
-        self.cx.now = now;
-        match outcome {
-            Ok(()) => self.source.scheduler.written(link, slot, &mut self.cx),
-            Err(error) if link == LinkId::LOCAL => {
-                self.source.write_failed(slot, error, &mut self.cx);
-            }
-            Err(error) => self.close_link(link, error),
         }
     }
 
@@ -284,11 +296,11 @@ impl Core {
         self.next_tick = now + limits::TICK;
         self.watch_workers(late);
         let idle = if self.draining { Duration::ZERO } else { limits::LOAN_IDLE };
-        self.source.scheduler.borrowed.expire(idle, now);
-        self.source.scheduler.tick(&mut self.cx);
+        self.cx.each_card(|card| card.tick(idle));
+        self.source.striping.tick(&mut self.cx);
         self.sink.tick(&mut self.cx);
         if self.draining && self.sink.legs() == 0 {
-            self.sink.lender.recall_all(&mut self.cx);
+            self.cx.each_card(Card::recall_all);
         }
     }
 
@@ -304,9 +316,9 @@ impl Core {
     pub fn is_drained(&self) -> bool {
         self.draining
             && self.workers.values().all(Worker::is_drained)
-            && self.source.legs() + self.sink.legs() + self.sink.lender.lent() == 0
+            && self.source.legs() + self.sink.legs() == 0
             && self.source.channels.legs() == 0
-            && self.source.scheduler.borrowed.is_empty()
+            && self.card_counts().all(|counts| counts.lent == 0 && !counts.borrows)
             && !self.sink.routes.is_delivering(&self.cx)
     }
 }

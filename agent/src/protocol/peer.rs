@@ -11,8 +11,8 @@ use kvferry_core::wire::local::{Chunk, Open, Slot};
 use kvferry_core::wire::{ChannelId, LegId, PoolId, SegmentId};
 use serde::{Deserialize, Serialize};
 
+use super::ids::{CardId, LinkId, RailId, RingId};
 use super::placement::Fallback;
-use super::{LinkId, RingId};
 
 /// What each side says after the `Hello`s in version 1. The two transports must be equal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,8 +67,36 @@ pub struct Claim {
     pub link: LinkId,
     pub secret: Secret,
     pub transport: Transport,
-    /// `None` if the sink only tries whether it can connect.
+    /// With neither this nor a rail, the sink only tries whether it can connect.
     pub channel: Option<ChannelClaim>,
+    /// Set if the connection is for the messages of a rail.
+    pub rail: Option<RailClaim>,
+}
+
+/// A rail that the source has asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RailClaim {
+    /// The source's name for it.
+    pub id: RailId,
+    /// The sink's end.
+    pub card: CardId,
+}
+
+/// A card, as its agent describes it to a source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardInfo {
+    pub name: String,
+    /// Memory that nothing reads, for a peer to try writing to.
+    pub target: Remote,
+}
+
+/// The cards that may carry a ring's slots.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nearness {
+    /// Those nearest to its memory. The ring was made on the first.
+    pub cards: Vec<CardId>,
+    /// Whether the other cards may be used where these fail.
+    pub others: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -188,6 +216,19 @@ pub enum ToSource {
         channel: ChannelId,
         error: Error,
     },
+    /// The sink's cards, before its first `OpenStriped`.
+    Cards(Vec<CardInfo>),
+    /// `Open`, for a leg whose slots may go over rails.
+    OpenStriped {
+        leg: LegId,
+        ring: RingId,
+        open: Open,
+        near: Nearness,
+    },
+    /// The sink cannot make a rail's connection, so slots go by way of the link.
+    NoRails,
+    /// On a rail: answers [`ToSink::Ping`].
+    Pong,
 }
 
 /// Where a lent segment is.
@@ -259,17 +300,31 @@ pub enum ToSink {
         channel: ChannelId,
         error: Error,
     },
+    /// Asks the sink to dial a rail's connection. `from` names the source's card.
+    OpenRail {
+        rail: RailClaim,
+        from: String,
+    },
+    /// On a rail: the lane needs this many segments to keep the rail busy.
+    Widen {
+        lane: Lane,
+        segments: u32,
+    },
+    /// On a rail: measures its round trip.
+    Ping,
+    /// The last message on a rail. Its writes may still land, but none of them will be reported.
+    Retire,
 }
 
-/// The legs of a link that run from one pool to one ring. They share one lent segment.
+/// The legs of a link that run from one pool to one ring. On each rail they share what is lent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Lane {
     pub source: PoolId,
     pub ring: RingId,
 }
 
-/// A lane, among those of all links.
-pub(super) type LaneId = (LinkId, Lane);
+/// A lane, among those of all rails.
+pub(super) type LaneId = (RailId, Lane);
 
 /// An agent's memory, as its peers name it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

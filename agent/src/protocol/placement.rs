@@ -1,9 +1,14 @@
 //! Where a ring's slots are, and why those of a GPU's pool are not on that GPU.
 
 use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+
+use super::ids::RingId;
 
 /// Whether pools on a GPU get rings there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +44,8 @@ impl Location {
 }
 
 pub(super) const QUIC_ON_HOST: &str = "the quic transport sends from host memory";
+pub(super) const OTHER_CARD: &str =
+    "the ring on the GPU belongs to one card, and this leg uses another";
 pub(super) const OLD_PEER: &str = "the peer's agent is too old for device rings; upgrade it";
 
 /// Why a GPU's pool uses a pinned host ring.
@@ -65,6 +72,7 @@ pub enum Cause {
     OldPeer,
     PeerOnHost,
     LostPeers,
+    OtherCard,
 }
 
 impl Cause {
@@ -93,6 +101,7 @@ impl Cause {
             Self::OldPeer => "old_peer",
             Self::PeerOnHost => "peer_on_host",
             Self::LostPeers => "lost_peers",
+            Self::OtherCard => "other_card",
         }
     }
 }
@@ -115,6 +124,33 @@ impl fmt::Display for Fallback {
     }
 }
 
+/// For each ring of a GPU, why it last used host memory, and the causes that have been logged. Clones
+/// share them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Fallbacks(Arc<Mutex<BTreeMap<RingId, Reasons>>>);
+
+type Reasons = (Fallback, BTreeSet<Cause>);
+
+impl Fallbacks {
+    pub fn note(&self, ring: RingId, why: Fallback) {
+        let mut rings = self.0.lock();
+        let mut logged = rings.remove(&ring).map(|(_, logged)| logged).unwrap_or_default();
+        if logged.insert(why.cause) && why.cause != Cause::Configured {
+            let cause = why.cause.name();
+            tracing::warn!(ring = ring.0, cause, why = ?why.detail, "a GPU's pool uses pinned host memory");
+        }
+        rings.insert(ring, (why, logged));
+    }
+
+    pub fn latest(&self, ring: RingId) -> Option<Fallback> {
+        self.0.lock().get(&ring).map(|(why, _)| why.clone())
+    }
+
+    pub fn forget(&self, ring: RingId) {
+        self.0.lock().remove(&ring);
+    }
+}
+
 /// Payload bytes that have been sent or received through each kind of ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
@@ -124,6 +160,14 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self {
+            device: self.device + other.device,
+            pinned_host: self.pinned_host + other.pinned_host,
+            host: self.host + other.host,
+        }
+    }
+
     pub fn through(&mut self, location: Location) -> &mut u64 {
         match location {
             Location::Device => &mut self.device,

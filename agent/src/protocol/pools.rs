@@ -10,9 +10,9 @@ use kvferry_core::wire::local::{Memory, ToWorker};
 
 use super::action::{Place, Purpose, Segment};
 use super::context::Context;
-use super::peer::Remote;
+use super::peer::{Nearness, Remote};
 use super::placement::{Cause, DeviceRings, Fallback, QUIC_ON_HOST};
-use super::{LinkId, OrderId, RingId, WorkerId, limits};
+use super::{CardId, LinkId, OrderId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
 pub(super) struct Pools {
@@ -43,11 +43,19 @@ pub(super) struct Pool {
 #[derive(Debug)]
 pub(super) struct Ring {
     pub place: Place,
+    pub near: Nearness,
     order: OrderId,
     /// Whether it was ordered on the GPU. Such a ring may later get slots in host memory too.
     pub on_device: bool,
     /// Its segments of send slots. It has none until it is allocated.
     pub sends: Vec<Segment>,
+}
+
+impl Ring {
+    /// The card that it was made on. On the others it gets slots in host memory when a leg needs them.
+    pub fn home(&self) -> CardId {
+        self.near.cards[0]
+    }
 }
 
 impl Pools {
@@ -114,20 +122,21 @@ impl Pools {
         }
 
         let ring = known.unwrap_or_else(|| self.last_ring.fresh());
+        let near = known.map_or_else(|| cx.nearness(&place), |id| self.rings[&id].near.clone());
         let mut pool = Pool { worker, ring, regions: None, shares, import: None, serving: false };
         if place.gpu.is_none() {
-            pool.order_import(&place, cx);
+            pool.order_import(&place, near.cards[0], cx);
         }
         self.pools.insert(id, pool);
         if known.is_none() {
-            self.order_ring(ring, place, cx);
+            self.order_ring(ring, place, near, cx);
         }
         self.announce(cx);
         Ok(())
     }
 
     /// A device ring is ordered whole, so that it never has to find more memory beside an engine.
-    fn order_ring(&mut self, id: RingId, place: Place, cx: &mut Context) {
+    fn order_ring(&mut self, id: RingId, place: Place, near: Nearness, cx: &mut Context) {
         let obstacle = place.gpu.as_ref().and_then(|_| match &place.host_ring {
             _ if cx.device_rings == DeviceRings::Never => {
                 Some(Cause::Configured.because("--device-ring is host"))
@@ -143,11 +152,11 @@ impl Pools {
             Some(_) => OrderId::default(),
             None if on_device => {
                 let receive = std::iter::repeat_n(Purpose::DeviceReceive, DEVICE_SEGMENTS);
-                cx.order(&place, [Purpose::DeviceSend].into_iter().chain(receive))
+                cx.order(&place, near.cards[0], [Purpose::DeviceSend].into_iter().chain(receive))
             }
-            None => cx.order(&place, [Purpose::Send, Purpose::Receive]),
+            None => cx.order(&place, near.cards[0], [Purpose::Send, Purpose::Receive]),
         };
-        self.rings.insert(id, Ring { place, order, on_device, sends: Vec::new() });
+        self.rings.insert(id, Ring { place, near, order, on_device, sends: Vec::new() });
         obstacle.into_iter().for_each(|why| self.fall_back(id, why, cx));
     }
 
@@ -161,15 +170,15 @@ impl Pools {
         }
         let ring = self.rings.get_mut(&id).expect("it is being made");
         (ring.order, ring.on_device) =
-            (cx.order(&ring.place, [Purpose::Send, Purpose::Receive]), false);
-        cx.fell_back(id, why);
+            (cx.order(&ring.place, ring.home(), [Purpose::Send, Purpose::Receive]), false);
+        cx.fallbacks.note(id, why);
     }
 
     /// Gives up a ring that could not be made, and its pools.
     pub fn abandon_ring(&mut self, id: RingId, error: &Error, cx: &mut Context) {
         self.refuse(|_, pool| pool.ring == id, error, cx);
         self.rings.remove(&id);
-        cx.forget_ring(id);
+        cx.fallbacks.forget(id);
     }
 
     /// Tells workers of the pools that now have all that they need.
@@ -180,7 +189,7 @@ impl Pools {
             // Mapping a GPU's pool takes a context there, and reading into it takes GPUDirect. An
             // agent that has both has a device ring.
             if ring.on_device {
-                pool.order_import(&ring.place, cx);
+                pool.order_import(&ring.place, ring.home(), cx);
             }
             if pool.import.is_none() {
                 pool.serving = true;
@@ -237,10 +246,10 @@ impl Pools {
 }
 
 impl Pool {
-    fn order_import(&mut self, place: &Place, cx: &mut Context) {
+    fn order_import(&mut self, place: &Place, card: CardId, cx: &mut Context) {
         if !self.shares.is_empty() {
             let imports = self.shares.drain(..).map(|(memory, len)| Purpose::Import(memory, len));
-            self.import = Some(cx.order(place, imports));
+            self.import = Some(cx.order(place, card, imports));
         }
     }
 }

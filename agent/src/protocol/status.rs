@@ -7,9 +7,11 @@ use kvferry::Transport;
 use kvferry_core::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
+use super::card::{Card, Counts, Moved};
 use super::negotiation::StepDown;
 use super::placement::{Fallback, Location, Traffic};
-use super::{Core, LinkId, RingId, WorkerId};
+use super::source::PairState;
+use super::{Core, LinkId, RailId, RingId, WorkerId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -53,6 +55,49 @@ pub struct Status {
     pub bytes_received: u64,
     pub worker_details: Vec<WorkerStatus>,
     pub peer_details: Vec<PeerStatus>,
+    /// The network cards that `rdma` or `tcp` uses.
+    #[serde(default)]
+    pub cards: Vec<CardStatus>,
+}
+
+/// The bytes are those of slots, since the agent started.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CardStatus {
+    pub name: String,
+    pub state: CardState,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    /// How many of its rails have failed.
+    pub errors: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CardState {
+    Up,
+    /// A rail of the card has failed, and it has no other.
+    Failed,
+}
+
+/// A card here and a card of a peer's. The bytes count from when the rail was opened.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RailStatus {
+    pub card: String,
+    pub peer_card: String,
+    pub state: RailState,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RailState {
+    /// It carries slots whenever a leg needs it.
+    Open,
+    /// The two cards reach each other, but no leg has needed them.
+    Reachable,
+    Trying,
+    Unreachable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,6 +142,9 @@ pub struct PeerStatus {
     pub transport: Option<Transport>,
     /// Why this agent does not pull from it over a better transport that both have.
     pub stepped_down: Option<StepDown>,
+    /// The pairs of cards that this agent has tried for the peer's pulls, and those that its own use.
+    #[serde(default)]
+    pub rails: Vec<RailStatus>,
 }
 
 impl Status {
@@ -117,7 +165,8 @@ impl Core {
         let peers = self.peer_status();
         let total =
             |of: fn(&WorkerStatus) -> u64| workers.iter().map(of).fold(0, u64::saturating_add);
-        let lender = &self.sink.lender;
+        let counts: Vec<_> = self.card_counts().collect();
+        let of_cards = |of: fn(&Counts) -> u64| counts.iter().map(of).sum::<u64>();
         let (offering, pulling) = (&self.source.channels, &self.sink.channels);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -134,35 +183,91 @@ impl Core {
             held_blocks: total(|worker| worker.held_blocks),
             legs: (self.source.legs() + self.sink.legs() + offering.legs() + pulling.legs()) as u64,
             channels: (offering.count() + pulling.count()) as u64,
-            slots_in_use: (self.source.scheduler.slots_in_use() + lender.slots_in_use()) as u64,
-            lent_segments: lender.lent() as u64,
-            quarantined_segments: lender.quarantined() as u64,
-            stranded_bytes: lender.stranded_bytes(),
+            slots_in_use: of_cards(|it| it.slots_in_use as u64),
+            lent_segments: of_cards(|it| it.lent as u64),
+            quarantined_segments: of_cards(|it| it.quarantined as u64),
+            stranded_bytes: of_cards(|it| it.stranded_bytes),
             notices: self.sink.routes.notices() as u64,
             ring_bytes: total(|worker| worker.rings.iter().map(|ring| ring.bytes).sum()),
             device_bytes: total(WorkerStatus::device_bytes),
-            moved_through: self.cx.moved_through,
-            bytes_sent: self.cx.bytes_sent,
-            bytes_received: self.cx.bytes_received,
+            moved_through: counts
+                .iter()
+                .map(|it| it.moved_through)
+                .fold(Traffic::default(), Traffic::plus),
+            bytes_sent: self.cx.bytes_sent.saturating_add(of_cards(|it| it.moved.sent)),
+            bytes_received: self.cx.bytes_received.saturating_add(of_cards(|it| it.moved.received)),
             worker_details: workers,
             peer_details: peers,
+            cards: self.card_status(&counts),
         }
+    }
+
+    pub(super) fn card_counts(&self) -> impl Iterator<Item = Counts> {
+        self.cx.card_ids().map(|id| self.cx.peek(id, Card::counts))
+    }
+
+    fn card_status(&self, counts: &[Counts]) -> Vec<CardStatus> {
+        let cards = self.cx.hardware.iter().flat_map(|hardware| &hardware.cards);
+        let status = cards.zip(counts).zip(&self.cx.health).map(|((card, counts), health)| {
+            let failed = health.troubled && health.open_rails == 0;
+            CardStatus {
+                name: card.name.clone(),
+                state: if failed { CardState::Failed } else { CardState::Up },
+                bytes_sent: counts.moved.sent,
+                bytes_received: counts.moved.received,
+                errors: health.errors,
+            }
+        });
+        status.collect()
+    }
+
+    fn rail_status(&self, link: LinkId) -> Vec<RailStatus> {
+        let status = |card, peer_card: &str, state, rail: Option<RailId>| {
+            let moved = rail.map(|rail| self.cx.peek(card, |card| card.moved_on(rail)));
+            let Moved { sent: bytes_sent, received: bytes_received } = moved.unwrap_or_default();
+            let (card, peer_card) = (self.cx.card_name(card).into(), peer_card.into());
+            RailStatus { card, peer_card, state, bytes_sent, bytes_received }
+        };
+        let offering = self.source.striping.rails.get(&link).into_iter().flat_map(|rails| {
+            rails.pairs.iter().map(|(pair, state)| {
+                let (state, rail) = match *state {
+                    PairState::Open(rail, _) => (RailState::Open, Some(rail)),
+                    PairState::Reachable | PairState::Opening(_) => (RailState::Reachable, None),
+                    PairState::Trying { again: false, .. } => (RailState::Trying, None),
+                    PairState::Trying { .. } | PairState::Failed { .. } => {
+                        (RailState::Unreachable, None)
+                    }
+                };
+                status(pair.source, &rails.theirs[pair.sink.0 as usize].name, state, rail)
+            })
+        });
+        let pulling = self.sink.rails.of(link).filter(|rail| rail.id.is_some());
+        offering
+            .chain(pulling.map(|rail| status(rail.card, &rail.from, RailState::Open, rail.id)))
+            .collect()
     }
 
     /// A peer can have a link in each direction, which are shown as one.
     fn peer_status(&self) -> Vec<PeerStatus> {
         let links = self.cx.links.iter().filter(|(id, link)| link.up && **id != LinkId::LOCAL);
-        let mut links: Vec<_> = links.map(|(_, link)| link).collect();
-        links.sort_by_key(|link| link.latest.map(|(_, when)| when));
+        let mut links: Vec<_> = links.collect();
+        links.sort_by_key(|(_, link)| link.latest.map(|(_, when)| when));
         let mut peers = BTreeMap::new();
-        for link in links {
+        for (&id, link) in links {
             let peer = peers.entry(link.address).or_insert(PeerStatus {
                 address: link.address,
                 bytes_sent: 0,
                 bytes_received: 0,
                 transport: None,
                 stepped_down: None,
+                rails: Vec::new(),
             });
+            peer.rails.extend(self.rail_status(id));
+            for moved in self.cx.card_ids().map(|card| self.cx.peek(card, |card| card.moved_on(id)))
+            {
+                peer.bytes_sent = peer.bytes_sent.saturating_add(moved.sent);
+                peer.bytes_received = peer.bytes_received.saturating_add(moved.received);
+            }
             peer.bytes_sent = peer.bytes_sent.saturating_add(link.sent);
             peer.bytes_received = peer.bytes_received.saturating_add(link.received);
             peer.transport = link.latest.map(|(transport, _)| transport);
@@ -192,13 +297,17 @@ impl Core {
     /// A ring's part on its GPU, and then its part in host memory, of those that it has.
     fn ring_status(&self, id: RingId) -> impl Iterator<Item = RingStatus> {
         let ring = &self.pools.rings[&id];
+        let receives =
+            self.cx.card_ids().flat_map(|card| self.cx.peek(card, |card| card.segments_of(id)));
+        let receives: Vec<_> = receives.collect();
         Location::ALL.into_iter().filter_map(move |location| {
-            let segments = ring.sends.iter().chain(self.sink.lender.segments_of(id));
+            let segments = ring.sends.iter().chain(&receives);
             let mut here = segments.filter(|it| it.location(&ring.place) == location).peekable();
             let first = *here.peek()?;
             let bytes = here.map(|segment| segment.remote.len).sum();
-            let fallback = self.cx.fallback(id).filter(|_| location == Location::PinnedHost);
-            let why = fallback.map(|why| format!(" ({why})")).unwrap_or_default();
+            let fallback =
+                self.cx.fallbacks.latest(id).filter(|_| location == Location::PinnedHost);
+            let why = fallback.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
             Some(RingStatus {
                 gpu: ring.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.clone()),
                 memory: first.backing.clone() + &why,
@@ -206,7 +315,7 @@ impl Core {
                 bytes,
                 location,
                 device_bytes: if location == Location::Device { bytes } else { 0 },
-                fallback: fallback.cloned(),
+                fallback,
             })
         })
     }

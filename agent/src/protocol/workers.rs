@@ -7,7 +7,7 @@ use kvferry_core::limits::{HEARTBEAT, SILENCE};
 use kvferry_core::wire::PoolId;
 use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
-use super::context::{relayable, require};
+use super::refusal::{relayable, require};
 use super::sink::LegRequest;
 use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
 
@@ -22,6 +22,7 @@ pub(super) struct Worker {
     shares: Vec<(Memory, u64)>,
     /// Whether it has confirmed that it starts nothing new.
     draining: bool,
+    has_queues: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -64,6 +65,7 @@ impl Core {
             beat: now,
             shares: Vec::new(),
             draining: false,
+            has_queues: false,
         };
         self.workers.insert(id, worker);
         self.cx.versions.insert(id, version);
@@ -129,6 +131,10 @@ impl Core {
                 let host_ring = host_ring.map(|why| why.chars().take(256).collect());
                 let place = Place { worker: id, pid: worker.pid, gpu, host_ring };
                 let shares = std::mem::take(&mut worker.shares);
+                let uses_queues = cx.hardware.is_some() && cx.version_of(id) >= 2;
+                if uses_queues && !std::mem::replace(&mut worker.has_queues, true) {
+                    cx.act(Action::OpenQueues(id));
+                }
                 self.register(pool, place, shares);
             }
             ToAgent::Unregister { pool } => {
@@ -143,7 +149,9 @@ impl Core {
             ToAgent::Start { leg } => sink.start(id, leg, cx),
             ToAgent::Ask { leg, question } => sink.ask(id, leg, question, cx)?,
             ToAgent::Read { leg, runs } => sink.read(id, leg, runs, cx),
-            ToAgent::Emptied { slot } => sink.lender.emptied(id, slot, cx)?,
+            ToAgent::Emptied { slot } | ToAgent::Filled { slot, .. } => {
+                cx.card(cx.owner_of(slot.segment), |card| card.handle_worker(id, message))?;
+            }
             ToAgent::Close { leg } => sink.close(id, leg, cx),
             ToAgent::Notify { agent, pool, notice } => {
                 require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
@@ -153,8 +161,7 @@ impl Core {
                 relayable(reply.0.len())?;
                 source.reply(id, leg, reply, cx);
             }
-            ToAgent::Ready { leg, bytes } => source.ready(id, leg, bytes),
-            ToAgent::Filled { slot, chunk } => source.scheduler.filled(id, slot, chunk, cx)?,
+            ToAgent::Ready { leg, bytes } => source.ready(id, leg, bytes, cx),
             ToAgent::Refuse { leg, error } => {
                 relayable(error.to_string().len())?;
                 source.refuse(id, leg, error, cx);
@@ -201,9 +208,8 @@ impl Core {
             self.cx.tell_worker(ring.place.worker, ToWorker::Unmap { id: send.remote.id });
         }
         self.sink.fail_where(|lane| lane.1.ring == id, error, &mut self.cx);
-        self.sink.lender.close_ring(id, &mut self.cx);
-        self.source.scheduler.close_ring(id, &mut self.cx);
-        self.cx.forget_ring(id);
+        self.cx.each_card(|card| card.close_ring(id));
+        self.cx.fallbacks.forget(id);
     }
 
     /// Cuts a worker off, and tells it why.
@@ -267,7 +273,9 @@ impl Core {
                 format!("the agent has dropped this worker, which was silent for {SILENCE:?}");
             self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
         }
-        for id in self.source.scheduler.stuck_workers(now).collect::<Vec<_>>() {
+        let mut stuck = Vec::new();
+        self.cx.each_card(|card| stuck.extend(card.stuck_workers()));
+        for id in stuck {
             let why = format!(
                 "the agent has dropped this worker, which did not fill a slot within {:?}",
                 limits::FILL_STALL

@@ -17,12 +17,14 @@ use tokio::task::spawn_local;
 use super::neighbour;
 use super::worker_socket::WorkerSocket;
 use crate::control::{self, Control, Host, LinkHandle};
-use crate::metrics::{Snapshot, Tally};
+use crate::metrics::{SharedTally, Snapshot};
 use crate::planes::{Buffer, Done, Front, Job, Planes, Socket};
 use crate::probe::Prober;
 use crate::protocol::negotiation::{Agreement, StepDown};
 use crate::protocol::peer::{Claim, Verdict};
-use crate::protocol::{Action, Core, Handover, LinkId, Order, Purpose, Status, WorkerId, limits};
+use crate::protocol::{
+    Action, Connect, Core, Handover, LinkId, Order, Purpose, Status, WorkerId, limits,
+};
 
 /// The running agent, shared by the tasks of its front thread.
 #[derive(Clone)]
@@ -35,8 +37,7 @@ struct State {
     stepped_down: Option<StepDown>,
     control: Rc<Control>,
     prober: Prober,
-    /// `None` unless metrics are served.
-    tally: Option<Tally>,
+    tally: SharedTally,
     workers: HashMap<WorkerId, Rc<WorkerSocket>>,
     links: HashMap<LinkId, Rc<LinkHandle>>,
     /// The incarnations of the agents whose exit a task waits for.
@@ -58,12 +59,15 @@ impl Hub {
             stepped_down,
             control,
             prober,
-            tally: None,
+            tally: SharedTally::default(),
             workers: HashMap::new(),
             links: HashMap::new(),
             watched: HashSet::new(),
         })));
-        hub.change(|state| state.planes.serve(&hub.front()));
+        hub.change(|State { core, planes, tally, .. }| {
+            planes.one_sided.drive(core.cards(), tally);
+            planes.serve(&hub.front());
+        });
         hub
     }
 
@@ -102,9 +106,7 @@ impl Hub {
 
     /// What the metrics show now. Measures are counted from the first call on.
     pub(super) fn snapshot(&self) -> Snapshot {
-        let status = self.status();
-        let tally = &mut self.0.borrow_mut().tally;
-        Snapshot { tally: tally.get_or_insert_default().read(Instant::now()), status }
+        Snapshot { status: self.status(), tally: self.0.borrow().tally.read(Instant::now()) }
     }
 
     pub(super) fn attach(&self, connection: &Rc<WorkerSocket>, version: u16) -> Result<WorkerId> {
@@ -183,7 +185,14 @@ impl State {
     fn perform(&mut self, action: Action, hub: &Hub) {
         match action {
             Action::ToWorker(worker, message) => self.tell_worker(worker, &message),
-            Action::HangUp(worker) => self.workers.remove(&worker).iter().for_each(|w| w.hang_up()),
+            Action::HangUp(worker) => {
+                self.planes.one_sided.close_queues(worker);
+                self.workers.remove(&worker).iter().for_each(|it| it.hang_up());
+            }
+            Action::OpenQueues(worker) => self.open_queues(worker),
+            Action::Wake(card) => self.planes.one_sided.wake(card),
+            Action::Try(trial) => self.planes.one_sided.try_out(trial),
+            Action::CloseRail(rail) => self.planes.link_down(rail),
             Action::Dial(id, peer) => {
                 let link = self.links.entry(id).or_default().clone();
                 spawn_local(control::dial(self.control.clone(), hub.clone(), id, link, peer));
@@ -205,7 +214,7 @@ impl State {
             }
             Action::Read(read) => self.start(Job::Read(read), hub),
             Action::Connect(connect) => self.start(Job::Connect(connect), hub),
-            Action::Measured(measure) => self.tally.iter_mut().for_each(|tally| tally.add(measure)),
+            Action::Measured(measure) => self.tally.add(measure),
             Action::Probe(link) => {
                 let (hub, offered) = (hub.clone(), self.prober.offer());
                 spawn_local(async move {
@@ -230,7 +239,7 @@ impl State {
     }
 
     fn buffer(&self, segment: SegmentId) -> Arc<Buffer> {
-        self.planes.one_sided.buffer(segment).clone()
+        self.planes.one_sided.buffer(segment)
     }
 
     fn start(&mut self, job: Job, hub: &Hub) {
@@ -257,6 +266,22 @@ impl State {
             Done::Written(link, slot, outcome) => core.written(now, link, slot, outcome),
             Done::Drained(read, bytes) => core.drained(now, read, bytes),
             Done::Broken(link, error) => self.close(link, &error),
+            Done::Tried(link, pair, outcome) => core.tried(now, link, pair, outcome),
+            Done::Stirred => core.stirred(now),
+            Done::Connected(Connect { link, claim, .. }, outcome, mut sockets)
+                if claim.rail.is_some() =>
+            {
+                if let Some((rail, socket)) =
+                    core.rail_connected(now, link, &claim, outcome).zip(sockets.pop())
+                {
+                    rings.add_rail(rail, link, true, socket);
+                }
+            }
+            Done::Accepted(claim, socket) if claim.rail.is_some() => {
+                if let Some(rail) = core.rail_accepted(now, &claim) {
+                    rings.add_rail(rail, claim.link, false, socket);
+                }
+            }
             Done::Connected(connect, outcome, sockets) => {
                 let channel = connect.claim.channel.map(|channel| channel.id);
                 if let Some(handover) = core.connected(now, connect.link, channel, outcome) {
@@ -285,14 +310,23 @@ impl State {
         self.flush(worker);
     }
 
+    fn open_queues(&mut self, worker: WorkerId) {
+        let Some(connection) = self.workers.get(&worker) else { return };
+        match self.planes.one_sided.open_queues(worker) {
+            Ok(ends) => {
+                ends.into_iter().for_each(|end| connection.push(&ToWorker::Queue, Some(end)))
+            }
+            Err(error) => self.core.dismiss(Instant::now(), worker, error),
+        }
+    }
+
     fn tell_worker(&mut self, worker: WorkerId, message: &ToWorker) {
         let Some(connection) = self.workers.get(&worker) else { return };
-        let file = match message {
-            ToWorker::Segment { id, memory: Memory::Host, .. } => {
-                self.planes.one_sided.buffer(*id).fd()
-            }
+        let buffer = match message {
+            ToWorker::Segment { id, memory: Memory::Host, .. } => Some(self.buffer(*id)),
             _ => None,
         };
+        let file = buffer.as_deref().and_then(Buffer::fd);
         match file.map(|file| file.try_clone_to_owned()).transpose() {
             Ok(file) => connection.push(message, file),
             Err(cause) => {

@@ -82,6 +82,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         (identity.subject(), one_sided.devices().join(","), spell(&transports));
     let identity = Rc::new(RefCell::new(identity));
     let control = Rc::new(Control::new(udp, identity.clone(), address, &transports)?);
+    let hardware = one_sided.hardware();
     let planes = Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp)?);
     let path = match config.path {
         PathChoice::Auto => PathPolicy::Auto,
@@ -94,9 +95,15 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         DeviceRingChoice::Host => DeviceRings::Never,
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
-    let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
+    let mut core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
         .with_transports(transports, config.connections)
         .with_gpus(device_rings, neighbour::this_process());
+    if let Some(hardware) = hardware {
+        core = core.with_hardware(hardware);
+    }
+    if let Ok(bytes) = std::env::var(kvferry_bench::FILL_BYTES) {
+        core = core.with_fill_bytes(bytes.parse()?);
+    }
     let prober = Prober::new(config.socket.clone());
     let hub = Hub::new(core, planes, control.clone(), prober, stepped_down);
     if let Some(listener) = http {

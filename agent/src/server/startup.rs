@@ -28,12 +28,12 @@ impl Candidates {
         Self { transports: config.transports.clone(), stepped_down: None }
     }
 
-    /// Binds the `--listen` port for UDP and, if a transport needs it, for TCP.
+    /// Binds the `--listen` port for UDP and, unless `quic` is the only transport, for TCP.
     pub fn bind(&mut self, listen: SocketAddr) -> Result<(UdpSocket, Option<TcpListener>)> {
         let mut tries = if listen.port() == 0 { PORT_TRIES } else { 1 };
         loop {
             let udp = Control::bind(listen)?;
-            if !self.transports.iter().copied().any(uses_channels) {
+            if self.transports == [Transport::Quic] {
                 return Ok((udp, None));
             }
             let bound = udp.local_addr()?;
@@ -41,6 +41,10 @@ impl Candidates {
             match sockets::bind(bound) {
                 Ok(tcp) => return Ok((udp, Some(tcp))),
                 Err(cause) if cause.kind() == ErrorKind::AddrInUse && tries > 0 => {}
+                Err(cause) if !self.transports.iter().copied().any(uses_channels) => {
+                    tracing::warn!(%bound, %cause, "cannot listen for TCP, so each pull from here uses one card");
+                    return Ok((udp, None));
+                }
                 Err(cause) => {
                     let error = Error::new(cause).context(format!(
                         "cannot listen for TCP on {bound}; give --listen a port that is free for both UDP and TCP"

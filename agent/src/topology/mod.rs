@@ -95,6 +95,28 @@ impl Topology {
         self.place_host(cpus.as_ref().unwrap_or(&self.allowed_cpus), pid.unwrap_or(0) as usize)
     }
 
+    /// Forgets the cards that are not in use, so that none of them is ever the nearest.
+    pub fn keep_cards(&mut self, in_use: impl Fn(&str) -> bool) {
+        self.cards.retain(|card| in_use(&card.name));
+    }
+
+    /// All the cards that are as near to a worker's memory as any, with its own card first. There are
+    /// none if nothing is known.
+    pub fn near_cards(&self, gpu_pci_bus_id: Option<&str>, worker_pid: Option<u32>) -> Vec<&str> {
+        let own = self.place(gpu_pci_bus_id, worker_pid).card;
+        let Some(own) = self.cards.iter().find(|card| Some(&card.name) == own.as_ref()) else {
+            return Vec::new();
+        };
+        let gpu =
+            gpu_pci_bus_id.and_then(|bus_id| self.find_gpu(bus_id)).map(|gpu| &self.gpus[gpu]);
+        let as_near = |card: &&Card| match gpu {
+            Some(gpu) => self.distance(gpu, &card.device) == self.distance(gpu, &own.device),
+            None => card.device.numa_node == own.device.numa_node,
+        };
+        let others = self.live_cards().filter(|card| card.name != own.name).filter(as_near);
+        [own].into_iter().chain(others).map(|card| card.name.as_str()).collect()
+    }
+
     /// Places the thread that drives an RDMA card. `None` if the card is not on the PCI bus.
     pub fn place_card(&self, name: &str) -> Option<Placement> {
         let card = self.cards.iter().find(|card| card.name == name)?;

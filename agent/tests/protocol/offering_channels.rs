@@ -17,7 +17,7 @@ const THEIRS: ChannelId = ChannelId(77);
 
 fn claim(link: LinkId, id: ChannelId, pool: PoolId) -> Claim {
     let channel = Some(ChannelClaim { id, pool, version: 3 });
-    Claim { link, secret: SECRET, transport: Tls, channel }
+    Claim { link, secret: SECRET, transport: Tls, channel, rail: None }
 }
 
 /// An agent with a worker, and a claim to its pool from a peer that has dialled.

@@ -118,8 +118,13 @@ impl Monkey {
     fn claim(&mut self, link: LinkId) {
         let version = self.rng.u16(1..5);
         let channel = ChannelClaim { id: ChannelId(self.id()), pool: PoolId(self.id()), version };
-        let claim =
-            Claim { link, secret: SECRET, transport: Transport::Tls, channel: Some(channel) };
+        let claim = Claim {
+            link,
+            secret: SECRET,
+            transport: Transport::Tls,
+            channel: Some(channel),
+            rail: None,
+        };
         let accepted = matches!(self.core.judge(&claim), Verdict::Accepted { .. });
         assert_eq!(self.core.accepted(self.now, &claim).is_some(), accepted);
         self.transfers[5] += usize::from(accepted);

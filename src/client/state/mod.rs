@@ -4,6 +4,7 @@ mod chores;
 mod copiers;
 mod lock;
 mod outcomes;
+mod queues;
 mod registry;
 mod segment;
 mod steps;
@@ -24,6 +25,7 @@ pub use self::copiers::{Copiers, Loan};
 pub use self::lock::MutexGuard;
 use self::lock::{Condvar, Mutex};
 pub use self::outcomes::{Ending, Outcome, Progress};
+use self::queues::Queues;
 use self::registry::Answer;
 pub use self::registry::Registration;
 pub use self::segment::{Announced, Mapping, Segment};
@@ -66,6 +68,7 @@ pub struct State {
     pub channels: Channels,
     pub wires: Wires,
     pub link: Option<Link>,
+    pub queues: Queues,
     pub segments: HashMap<SegmentId, Arc<Mapping>>,
     pub pools: HashMap<PoolId, Registration>,
     pub offers: HashMap<OfferId, Arc<Ending>>,
@@ -93,6 +96,7 @@ impl Shared {
             channels: Channels::default(),
             wires: Wires::new(network_threads).map_err(|cause| exhausted("a descriptor", cause))?,
             link: None,
+            queues: Queues::default(),
             segments: HashMap::new(),
             pools: HashMap::new(),
             offers: HashMap::new(),
@@ -143,6 +147,7 @@ impl Shared {
     /// succeeds has still released it.
     pub fn publish(&self, state: &mut State) {
         state.sort_messages();
+        state.queues.flush();
         // A caller that waits for news goes before the other worker, which then only hears of its end.
         if !state.engine.has_events() {
             state.tell_workers();
@@ -180,7 +185,9 @@ impl State {
     pub fn sort_messages(&mut self) {
         let now = Instant::now();
         while let Some(message) = self.channels.poll_message(now, &mut self.engine) {
-            if let Some(link) = &mut self.link {
+            if !self.queues.answer(&message)
+                && let Some(link) = &mut self.link
+            {
                 link.outgoing.push(&message, None);
             }
         }

@@ -23,6 +23,8 @@ pub type Mapping = OnceLock<Result<Segment>>;
 #[derive(Debug)]
 pub struct Segment {
     storage: Storage,
+    /// Where slots in host memory are, for the threads that copy to them.
+    pub numa_node: Option<u32>,
     slots: u32,
     slot_len: usize,
 }
@@ -51,7 +53,8 @@ impl Announced {
             }
             _ => return Err(nonsense()),
         };
-        Ok(Segment { storage, slots, slot_len })
+        let numa_node = if let Storage::Host(host) = &storage { host.numa_node() } else { None };
+        Ok(Segment { storage, numa_node, slots, slot_len })
     }
 }
 

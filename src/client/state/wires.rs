@@ -12,6 +12,8 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::State;
 use kvferry_core::channels::Channels;
+use kvferry_core::copy::Run;
+use kvferry_core::engine::Job;
 use kvferry_core::error::ErrorKind;
 use kvferry_core::sockets::{Reader, Socket, Writer};
 use kvferry_core::wire::ChannelId;
@@ -57,6 +59,15 @@ pub struct Wire {
     /// Only on the offering side. A pulling worker's messages are sent by the thread that causes them.
     pub writer: Option<Writer>,
     pub awaits_room: bool,
+}
+
+impl Wire {
+    /// Where the job's bytes lie in the pool, if they go between there and the socket with no buffer.
+    pub fn runs_in_place(&self, job: &Job) -> Option<Vec<Run>> {
+        let runs = (!self.reader.is_encrypted()).then(|| job.runs())??;
+        tracing::trace!(runs = runs.len(), "moving a frame in place");
+        Some(runs)
+    }
 }
 
 pub struct Thread {

@@ -37,7 +37,7 @@ pub fn run(shared: &Shared) {
         if !state.closed {
             state.end_all(error.clone());
         }
-        state.link = None;
+        (state.link, state.queues) = Default::default();
         state.channels.clear();
         state.engine.disconnected(Instant::now());
         let State { segments, chores, answers, .. } = &mut *state;
@@ -54,30 +54,35 @@ pub fn run(shared: &Shared) {
     }
 }
 
-/// Sleeps with the lock released, until the socket is ready or somebody has earlier work.
+/// Sleeps with the lock released, until the socket or a queue is ready, or somebody has earlier work.
 fn sleep(shared: &Shared, state: &mut Guard<'_>, socket: Option<PollFd<'_>>, until: Instant) {
-    state.asleep_until = Some(until);
-    MutexGuard::unlocked(state, || {
-        let wake = PollFd::new(shared.wake.as_fd(), PollFlags::POLLIN);
-        let (count, mut fds) =
-            (1 + usize::from(socket.is_some()), [wake.clone(), socket.unwrap_or(wake)]);
-        // An interrupted sleep is only a short one.
-        let _ = ppoll(
-            &mut fds[..count],
-            Some(until.saturating_duration_since(Instant::now()).into()),
-            None,
-        );
-        if fds[0].any() == Some(true) {
-            let _ = shared.wake.read();
+    if state.queues.prepare_to_sleep() {
+        state.asleep_until = Some(until);
+        let bells = state.queues.bells();
+        let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
+        let mut fds: Vec<_> = bells.iter().map(|(_, bell)| readable(bell.as_fd())).collect();
+        fds.extend([readable(shared.wake.as_fd())].into_iter().chain(socket));
+        MutexGuard::unlocked(state, || {
+            // An interrupted sleep is only a short one.
+            let _ =
+                ppoll(&mut fds, Some(until.saturating_duration_since(Instant::now()).into()), None);
+            if fds[bells.len()].any() == Some(true) {
+                let _ = shared.wake.read();
+            }
+        });
+        state.asleep_until = None;
+        for ((index, _), _) in bells.iter().zip(&fds).filter(|(_, fd)| fd.any() == Some(true)) {
+            state.queues.silence_bell(*index);
         }
-    });
-    state.asleep_until = None;
+    }
+    state.queues.wake_up();
 }
 
 struct Connection<'a> {
     shared: &'a Shared,
     socket: Arc<Socket>,
     incoming: Incoming,
+    queued: Vec<ToWorker>,
     greeted: bool,
     heard: Instant,
     beat: Instant,
@@ -95,6 +100,7 @@ impl<'a> Connection<'a> {
             shared,
             socket,
             incoming: Incoming::default(),
+            queued: Vec::new(),
             greeted: false,
             heard: now,
             beat: now,
@@ -105,6 +111,8 @@ impl<'a> Connection<'a> {
     /// Returns why the connection ended.
     fn serve(mut self, state: &mut Guard<'_>) -> Error {
         loop {
+            // The queues come first, so that what was sent earlier on the socket has arrived too.
+            let queued = state.queues.receive(&mut self.queued);
             // Reading comes before the timers, so that a thawed worker does not blame its agent.
             let more = match self.incoming.fill(&*self.socket) {
                 Ok(more) => {
@@ -120,9 +128,10 @@ impl<'a> Connection<'a> {
                 }
             };
             let silent = self.heard.elapsed() > SILENCE;
-            if let Err(error) = self.dispatch(state) {
+            if let Err(error) = self.dispatch(state).and(queued) {
                 self.leave(state, error);
             }
+            self.queued.drain(..).for_each(|message| state.engine.handle(Instant::now(), message));
             if silent || state.closed {
                 self.leave(state, self.lost(format_args!("it has been silent for {SILENCE:?}")));
             }
@@ -159,7 +168,7 @@ impl<'a> Connection<'a> {
     /// Sets the waiting jobs going, and says whether there may be more for this thread to do.
     fn copy(&self, state: &mut Guard<'_>) -> bool {
         if state.copy_threads == 0 {
-            return copier::run_next(self.shared, state)
+            return copier::run_some(self.shared, state)
                 && (state.engine.has_jobs() || state.closed);
         }
         self.shared.publish(state);
@@ -210,6 +219,7 @@ impl<'a> Connection<'a> {
                     };
                     map(state, id, Announced { memory, fd, gpu, slots, slot_len });
                 }
+                ToWorker::Queue => state.queues.open(self.incoming.fds.pop_front().flatten())?,
                 ToWorker::Unmap { id } => unmap(state, id),
                 ToWorker::Registered { pool, outcome } => {
                     state.answers.push((pool, outcome));

@@ -19,11 +19,6 @@ pub(super) enum Task {
 }
 
 impl Task {
-    pub fn slot(&self) -> Slot {
-        let (Self::Gather { slot, .. } | Self::Scatter { slot, .. }) = self;
-        *slot
-    }
-
     /// What gives the slot back untouched.
     pub fn unused(&self) -> ToAgent {
         match *self {

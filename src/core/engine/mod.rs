@@ -31,10 +31,10 @@ use crate::geometry::Blocks;
 pub use crate::geometry::Layout;
 use crate::limits;
 pub use crate::wire::OfferEnd;
+use crate::wire::PoolId;
 use crate::wire::leg::{News, Notice, Payload};
-use crate::wire::local::{Holding, ToAgent, ToWorker, Welcome};
+use crate::wire::local::{Holding, Slot, ToAgent, ToWorker, Welcome};
 use crate::wire::ticket::Ticket;
-use crate::wire::{PoolId, SegmentId};
 
 crate::ids! {
     OfferId;
@@ -249,6 +249,7 @@ impl Engine {
             ToWorker::Failed { leg, error } => sink.fail_leg(now, leg, error, out),
             ToWorker::Open { leg, open } => source.open(now, leg, open, out),
             ToWorker::Ask { leg, question } => source.ask(leg, &question, out),
+            ToWorker::Unsent { leg, chunk } => source.unsent(leg, &chunk, out),
             ToWorker::Close { leg } => source.close(leg, out),
             ToWorker::Notify { pool, notice } => source.notice(now, pool, &notice, out),
             ToWorker::Draining => {
@@ -278,10 +279,21 @@ impl Engine {
         self.poll_job_in(now, |_| true)
     }
 
-    /// The same among the slots of segments that are `mapped`. Other copies wait outside their gates.
-    pub fn poll_job_in(&mut self, now: Instant, mapped: impl Fn(SegmentId) -> bool) -> Option<Job> {
+    /// Whether the task can be done, or found to be unwanted. A slot that comes by a queue may be ahead
+    /// of its leg's reply.
+    fn is_due(&self, task: &Task, mapped: impl Fn(Slot) -> bool) -> bool {
+        match task {
+            Task::Gather { leg, slot, .. } => !self.source.serves(*leg) || mapped(*slot),
+            Task::Scatter { leg, slot, .. } => {
+                self.sink.open_leg(*leg).is_none_or(|leg| !leg.awaits_reply() && mapped(*slot))
+            }
+        }
+    }
+
+    /// The same among the slots that are `mapped`. Other copies wait outside their gates.
+    pub fn poll_job_in(&mut self, now: Instant, mapped: impl Fn(Slot) -> bool) -> Option<Job> {
         self.handle_timeout(now);
-        while let Some(index) = self.tasks.iter().position(|task| mapped(task.slot().segment)) {
+        while let Some(index) = self.tasks.iter().position(|task| self.is_due(task, &mapped)) {
             let task = self.tasks.remove(index).expect("it was just found");
             let unused = task.unused();
             let job = match task {

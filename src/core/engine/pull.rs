@@ -135,6 +135,10 @@ impl Leg {
         }
     }
 
+    pub fn awaits_reply(&self) -> bool {
+        matches!(self.state, State::Asked)
+    }
+
     pub fn was_sent(&self) -> bool {
         !matches!(self.state, State::Unsent(_))
     }

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 use crate::geometry::{self, Cursor, Kind, Part, Whereabouts};
 use crate::limits;
 use crate::wire::LegId;
-use crate::wire::leg::{Payload, Reply, Request};
+use crate::wire::leg::{Contents, Payload, Reply, Request};
 use crate::wire::local::Slot;
 
 #[derive(Debug)]
@@ -16,6 +16,8 @@ pub(super) struct Served {
     pub parts: Vec<Part>,
     /// What the agent was last told is ready.
     pub announced: u64,
+    /// Bytes that have been gathered in vain, and so count as ready twice.
+    pub unsent: u64,
     pub gathering: u32,
     /// Whether the direct path's reads were confirmed.
     pub confirmed: bool,
@@ -73,6 +75,7 @@ impl Served {
             cursor: Cursor::new(&parts),
             parts,
             announced: 0,
+            unsent: 0,
             gathering: 0,
             confirmed: false,
             seed: request.seed,
@@ -84,6 +87,12 @@ impl Served {
     /// Whether the last byte has been read, so that the offer's end no longer concerns the pull.
     pub fn is_read(&self) -> bool {
         self.confirmed || (self.cursor.is_finished() && self.gathering == 0)
+    }
+
+    pub fn put_back(&mut self, contents: &Payload) -> Result<()> {
+        let Contents { spans, .. } = contents.read()?;
+        self.unsent += self.cursor.put_back(&self.parts, spans)? as u64;
+        Ok(())
     }
 
     /// Plans the next slot, inside the offer's gate.

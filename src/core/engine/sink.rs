@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::job::{Job, Scatter};
-use super::pull::{NewPull, Pull};
+use super::pull::{Leg, NewPull, Pull};
 use super::{Event, Output, Pool, PullId, check_transfer};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::wire::leg::{News, Payload};
@@ -71,6 +71,11 @@ impl Sink {
         if let Some(leg) = pull.and_then(|pull| pull.legs.get_mut(&leg)) {
             leg.transport = transport;
         }
+    }
+
+    /// `None` unless the leg's pull is open.
+    pub fn open_leg(&self, leg: LegId) -> Option<&Leg> {
+        self.pulls.get(self.legs.get(&leg)?).filter(|pull| pull.gate.is_open())?.legs.get(&leg)
     }
 
     pub fn fail_leg(&mut self, now: Instant, leg: LegId, error: Error, out: &mut Output) {

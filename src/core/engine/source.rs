@@ -293,11 +293,28 @@ impl Source {
 
     fn announce(&mut self, leg: LegId, out: &mut Output) {
         let Some((served, offer)) = self.leg(leg) else { return };
-        match offer.ready_bytes(&served.parts) {
+        match offer.ready_bytes(&served.parts).map(|bytes| bytes + served.unsent) {
             Ok(bytes) if std::mem::replace(&mut served.announced, bytes) == bytes => {}
             Ok(bytes) => out.send(ToAgent::Ready { leg, bytes }),
             Err(error) => self.refuse(leg, error, out),
         }
+    }
+
+    /// The slot is gathered anew, from blocks that the offer still vouches for.
+    pub fn unsent(&mut self, leg: LegId, chunk: &Chunk, out: &mut Output) {
+        // A leg that had been read to its end was not refused when its offer ended.
+        let ended = || {
+            ErrorKind::Transport.because("a network card failed, and the offer ended before its last bytes could be sent again")
+        };
+        let served = self.served.get_mut(&leg).ok_or_else(ended);
+        match served.and_then(|served| served.put_back(&chunk.contents)) {
+            Ok(()) => self.announce(leg, out),
+            Err(error) => self.refuse(leg, error, out),
+        }
+    }
+
+    pub fn serves(&self, leg: LegId) -> bool {
+        self.served.contains_key(&leg)
     }
 
     /// A leg outlives no ending of its offer, so being here proves that the lease has held.

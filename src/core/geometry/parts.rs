@@ -1,5 +1,6 @@
 //! The bytes that pass between two pools, as both sides number them, and their packing into slots.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -126,15 +127,49 @@ pub(crate) struct Cursor {
     next: Vec<usize>,
     /// Parts before this one are finished.
     first: usize,
+    /// What was taken, and must be taken once more.
+    again: VecDeque<Span>,
 }
 
 impl Cursor {
     pub fn new(parts: &[Part]) -> Self {
-        Self { next: parts.iter().map(|part| part.tile.tokens.start).collect(), first: 0 }
+        Self {
+            next: parts.iter().map(|part| part.tile.tokens.start).collect(),
+            first: 0,
+            again: VecDeque::new(),
+        }
     }
 
     pub fn is_finished(&self) -> bool {
-        self.first == self.next.len()
+        self.first == self.next.len() && self.again.is_empty()
+    }
+
+    /// Has spans taken again, and returns their bytes. They may come from the agent.
+    pub fn put_back(&mut self, parts: &[Part], spans: Vec<Span>) -> Result<usize> {
+        let (tiles, _) = tiles(parts, &spans)?;
+        let taken = spans.iter().all(|span| span.tokens.end <= self.next[span.part]);
+        ensure!(taken, Protocol, "tokens came back that were never sent");
+        self.again.extend(spans);
+        Ok(tiles.iter().map(Tile::bytes).sum())
+    }
+
+    fn take_again(&mut self, parts: &[Part], capacity: usize) -> Vec<Span> {
+        let (mut spans, mut used) = (Vec::new(), 0usize);
+        while let Some(Span { part, tokens }) = self.again.front_mut() {
+            let (offset, token_bytes) =
+                (used.next_multiple_of(Tile::ALIGN), parts[*part].token_bytes());
+            let end = tokens.end.min(tokens.start + capacity.saturating_sub(offset) / token_bytes);
+            if end == tokens.start || spans.len() == limits::SPANS_PER_SLOT {
+                break;
+            }
+            used = offset + (end - tokens.start) * token_bytes;
+            spans
+                .push(Span { part: *part, tokens: std::mem::replace(&mut tokens.start, end)..end });
+            if end == tokens.end {
+                self.again.pop_front();
+            }
+        }
+        spans
     }
 
     /// Takes as much as fits in `capacity` bytes, earliest layer first. `ready` gives the token up
@@ -145,6 +180,9 @@ impl Cursor {
         capacity: usize,
         ready: impl Fn(&Part) -> usize,
     ) -> Vec<Span> {
+        if !self.again.is_empty() {
+            return self.take_again(parts, capacity);
+        }
         let mut spans = Vec::new();
         let mut used = 0usize;
         for (index, part) in parts.iter().enumerate().skip(self.first) {

@@ -5,6 +5,8 @@
 
 use std::io;
 
+use serde::de::DeserializeOwned;
+
 use super::prefix::{PREFIX_BYTES, Prefix};
 use super::records::{KEY_UPDATE_BYTES, Records, sealed_len};
 use super::socket::Socket;
@@ -93,6 +95,20 @@ impl Reader {
 
     /// The start of the next frame, if it has arrived. The data of the last must have been taken.
     pub fn head(&mut self, socket: &Socket) -> Result<Option<Head>, Loss> {
+        let Some(head): Option<Head> = self.message(socket)? else { return Ok(None) };
+        if let Some(len) = head.data.as_ref().map(|data| data.chunk.len) {
+            if !(1..=DATA_BYTES).contains(&len) {
+                let why =
+                    format!("a frame of {len} bytes is empty, or past the limit of {DATA_BYTES}");
+                return Err(ErrorKind::Protocol.because(why).into());
+            }
+            self.next = Unit::Data(len);
+        }
+        Ok(Some(head))
+    }
+
+    /// The same on a connection whose frames have no data, and some other head.
+    pub fn message<T: DeserializeOwned>(&mut self, socket: &Socket) -> Result<Option<T>, Loss> {
         if let Unit::Prefix = self.next {
             while self.is_encrypted()
                 && self.fill(socket, KEY_UPDATE_BYTES)?
@@ -111,16 +127,8 @@ impl Reader {
         let Unit::Head(prefix) = self.next else { unreachable!("the data were not taken") };
         let Some(bytes) = self.unit(socket, prefix.head_len)? else { return Ok(None) };
         prefix.check(bytes)?;
-        let head: Head = codec::decode(bytes)?;
-        self.next = match head.data.as_ref().map(|data| data.chunk.len) {
-            None => Unit::Prefix,
-            Some(len @ 1..=DATA_BYTES) => Unit::Data(len),
-            Some(len) => {
-                let why =
-                    format!("a frame of {len} bytes is empty, or past the limit of {DATA_BYTES}");
-                return Err(ErrorKind::Protocol.because(why).into());
-            }
-        };
+        let head = codec::decode(bytes)?;
+        self.next = Unit::Prefix;
         Ok(Some(head))
     }
 

@@ -1,8 +1,8 @@
 //! TLS 1.3's record layer (RFC 8446, sections 5 and 7), which goes on from the agents' handshake as the
 //! kernel's TLS would. It is here because it works in place, where rustls would copy each byte twice.
 
-use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
-use ring::hkdf;
+use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
+use aws_lc_rs::hkdf;
 
 use super::prefix::DAMAGED;
 use crate::error::{ErrorKind, Result, ensure};

@@ -2,13 +2,14 @@
 
 use std::io;
 
+use serde::Serialize;
+
 use super::prefix::Prefix;
 use super::records::{HEADER_BYTES, RECORD_BYTES, Records, TRAILER_BYTES, header};
 use super::socket::Socket;
 use crate::copy::Run;
 use crate::wire::channel::Keys;
 use crate::wire::codec;
-use crate::wire::frame::Head;
 
 /// A frame is always taken whole. What the socket has no room for is copied and kept, so the caller's
 /// memory is free again when a call returns.
@@ -31,7 +32,7 @@ impl Writer {
     }
 
     /// Queues the start of a frame. If it has data, those must be sent next.
-    pub fn push(&mut self, head: &Head) {
+    pub fn push(&mut self, head: &impl Serialize) {
         let head = codec::encode(head);
         let prefix = Prefix::of(self.frames, &head).to_bytes();
         self.frames += 1;
@@ -104,9 +105,5 @@ impl Writer {
             }
         }
         Ok(())
-    }
-
-    pub fn is_encrypted(&self) -> bool {
-        self.records.is_some()
     }
 }

@@ -36,6 +36,7 @@ pub use host::HostStorage;
 pub use nixl::{NixlRegistered, load_nixl, register_with_nixl};
 #[cfg(feature = "nixl")]
 pub use nixl_sys;
+pub(crate) use numa::cpus_of;
 pub use options::{HostOptions, PageSize};
 pub use pinned::PinnedStorage;
 

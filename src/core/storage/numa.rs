@@ -96,7 +96,7 @@ fn prefer(mapping: &Mapping, node: usize) -> bool {
     }
 }
 
-fn cpus_of(node: u32) -> Option<CpuSet> {
+pub(crate) fn cpus_of(node: u32) -> Option<CpuSet> {
     let mut cpus = CpuSet::new();
     let Ok(entries) = fs::read_dir(format!("/sys/devices/system/node/node{node}")) else {
         // A kernel built without NUMA lists no nodes, and all of its memory is node 0.

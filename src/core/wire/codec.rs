@@ -52,8 +52,15 @@ pub struct Frames {
 
 impl Frames {
     pub fn extend(&mut self, bytes: &[u8]) {
+        self.grow(bytes.len()).copy_from_slice(bytes);
+    }
+
+    /// Room for the stream's next `len` bytes, which the caller must fill.
+    pub fn grow(&mut self, len: usize) -> &mut [u8] {
         self.bytes.drain(..std::mem::take(&mut self.taken));
-        self.bytes.extend_from_slice(bytes);
+        let end = self.bytes.len();
+        self.bytes.resize(end + len, 0);
+        &mut self.bytes[end..]
     }
 
     /// The next frame, if all of it has arrived. An oversized one is refused by its header.

@@ -236,6 +236,15 @@ pub enum ToWorker {
         leg: LegId,
         transport: Transport,
     },
+    /// The next descriptor opens a [queue](crate::queue) to the thread of one of the agent's cards. It
+    /// brings `Fill`, `Arrived` and `Unsent`, which may overtake messages on the socket, and takes their
+    /// answers back.
+    Queue,
+    /// A filled slot has not reached its sink, and never will. Its bytes are ready once more.
+    Unsent {
+        leg: LegId,
+        chunk: Chunk,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,13 +8,14 @@ use super::Sink;
 use super::channels::{ChannelKey, Progress};
 use super::waiting::LegRequest;
 use crate::protocol::action::Handover;
-use crate::protocol::context::{Context, relayable, require, violation, within};
+use crate::protocol::context::Context;
 use crate::protocol::ids::LinkId;
 use crate::protocol::limits;
 use crate::protocol::link::Outage;
 use crate::protocol::negotiation::{StepDown, uses_channels};
 use crate::protocol::peer::Verdict;
 use crate::protocol::pools::Pools;
+use crate::protocol::refusal::{relayable, require, violation, within};
 
 impl Sink {
     /// An error is the worker's fault. A leg that cannot be admitted only fails.
@@ -53,7 +54,10 @@ impl Sink {
     fn place(&mut self, link: LinkId, request: LegRequest, pools: &Pools, cx: &mut Context) {
         let LegRequest { worker, leg, .. } = request;
         let source = request.open.source;
-        let transport = match cx.links[&link].choose(source, cx.version_of(worker)) {
+        // Whether a leg can be striped is known only once its source has greeted.
+        let known = cx.hardware.is_none() || cx.is_up(link);
+        let choice = cx.links[&link].choose(source, cx.version_of(worker));
+        let transport = match choice.filter(|_| known) {
             None => return self.waiting.push(link, request),
             Some(Err(error)) => return request.fail(Some(link), &error, cx),
             Some(Ok(transport)) => transport,

@@ -8,10 +8,11 @@ use kvferry_core::wire::{ChannelId, PoolId};
 
 use crate::protocol::action::{Action, Connect, Handover};
 use crate::protocol::channel::Watched;
-use crate::protocol::context::{Context, within};
+use crate::protocol::context::Context;
 use crate::protocol::ids::{LinkId, WorkerId};
 use crate::protocol::limits;
 use crate::protocol::peer::{ChannelClaim, Claim, ToSource};
+use crate::protocol::refusal::within;
 
 /// A worker has one channel for each source pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -229,7 +230,7 @@ fn connect(id: LinkId, transport: Transport, channel: Option<ChannelClaim>, cx: 
     cx.act(Action::Connect(Connect {
         link: id,
         address: link.address,
-        claim: Claim { link: source.link, secret: source.secret, transport, channel },
+        claim: Claim { link: source.link, secret: source.secret, transport, channel, rail: None },
         connections: if channel.is_some() { cx.connections } else { 1 },
         last_resort: link.ring_transport().is_none(),
     }));

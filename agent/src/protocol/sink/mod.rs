@@ -2,9 +2,8 @@
 
 mod admission;
 mod channels;
-mod lender;
 mod probes;
-mod quarantine;
+mod rails;
 mod routes;
 mod waiting;
 
@@ -17,20 +16,22 @@ use std::time::Instant;
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::LegId;
 use kvferry_core::wire::leg::Payload;
-use kvferry_core::wire::local::{Run, ToWorker};
+use kvferry_core::wire::local::{Run, Slot, ToWorker};
 
 use self::channels::PullingChannels;
-use self::lender::Lender;
 use self::probes::Probes;
+use self::rails::PullingRails;
 use self::routes::Routes;
 pub(super) use self::waiting::LegRequest;
 use self::waiting::Waiting;
 use crate::policy::DialPolicy;
 use crate::protocol::action::{Read, Stage};
-use crate::protocol::context::{Context, relayable, require, within};
+use crate::protocol::card::Pulled;
+use crate::protocol::context::Context;
 use crate::protocol::peer::{Lane, LaneId, Remote, ToSink, ToSource};
-use crate::protocol::pools::{Pools, Regions};
-use crate::protocol::{Action, LinkId, ReadId, WorkerId, limits};
+use crate::protocol::pools::{Pools, Regions, Ring};
+use crate::protocol::refusal::{relayable, require, violation, within};
+use crate::protocol::{Action, CardId, LinkId, ReadId, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Sink {
@@ -40,7 +41,7 @@ pub(super) struct Sink {
     reads: BTreeMap<ReadId, LegId>,
     last_leg: LegId,
     last_read: ReadId,
-    pub lender: Lender,
+    pub rails: PullingRails,
     pub routes: Routes,
     pub probes: Probes,
     pub waiting: Waiting,
@@ -52,6 +53,8 @@ struct SinkLeg {
     worker: WorkerId,
     theirs: LegId,
     lane: LaneId,
+    /// Those that most likely receive its slots.
+    cards: Vec<CardId>,
     began: Instant,
     /// Kept until the source answers, to ask a restarted agent once more.
     unanswered: Option<LegRequest>,
@@ -65,6 +68,12 @@ struct SinkLeg {
     closed: bool,
 }
 
+impl SinkLeg {
+    fn lend_early(&self, id: LegId, cx: &mut Context) {
+        self.cards.iter().for_each(|&card| cx.card(card, |card| card.lend_early(id)));
+    }
+}
+
 impl Sink {
     pub fn new(own: SocketAddr, policy: DialPolicy) -> Self {
         Self {
@@ -73,7 +82,7 @@ impl Sink {
             reads: BTreeMap::new(),
             last_leg: LegId::default(),
             last_read: ReadId::default(),
-            lender: Lender::default(),
+            rails: PullingRails::default(),
             routes: Routes::new(own, policy),
             probes: Probes::default(),
             waiting: Waiting::default(),
@@ -113,10 +122,12 @@ impl Sink {
         let Some(pool) = pools.serving(request.pool).filter(|pool| pool.worker == worker) else {
             return request.fail(None, &ErrorKind::Closed.because("the pool was closed"), cx);
         };
+        let ring = &pools.rings[&pool.ring];
         let lane = (link, Lane { source: request.open.source, ring: pool.ring });
         let what = "source pools that one client pulls from at once";
-        let usable = within(!self.lender.is_crowded(&lane), limits::LANES, what)
-            .and_then(|()| pools.check_ring(pool.ring, link, cx));
+        let usable =
+            within(!cx.peek(ring.home(), |card| card.is_crowded(&lane)), limits::LANES, what)
+                .and_then(|()| pools.check_ring(pool.ring, link, cx));
         if let Err(error) = usable {
             return request.fail(None, &error, cx);
         }
@@ -134,10 +145,12 @@ impl Sink {
         tracing::debug!(request = %open.id, peer = %request.agent, "pulling");
         let id = self.last_leg.fresh();
         self.workers.entry(worker).or_default().insert(theirs, id);
+        let striped = cx.version_of(worker) >= 2 && self.rails.offer(link, cx);
         let leg = SinkLeg {
             worker,
             theirs,
             lane,
+            cards: if striped { ring.near.cards.clone() } else { vec![ring.home()] },
             began,
             unanswered: Some(request).filter(|request| !request.repeated),
             replies: 1,
@@ -146,13 +159,20 @@ impl Sink {
             reads: 0,
             closed: false,
         };
-        self.legs.insert(id, leg);
+        let pulled = Pulled { worker, theirs, lane, striped };
+        cx.each_card(|card| card.open_pull(id, pulled));
         // The segment goes first, so that the source can send at once.
-        self.lender.leg_opened(lane);
         if !open.direct {
-            self.lender.want(lane, cx);
+            leg.lend_early(id, cx);
         }
-        cx.tell_source(link, ToSource::Open { leg: id, ring: pool.ring, open });
+        self.legs.insert(id, leg);
+        let message = match striped {
+            true => {
+                ToSource::OpenStriped { leg: id, ring: pool.ring, open, near: ring.near.clone() }
+            }
+            false => ToSource::Open { leg: id, ring: pool.ring, open },
+        };
+        cx.tell_source(link, message);
     }
 
     /// A leg that the worker does not have failed while the worker's message was on its way.
@@ -167,9 +187,8 @@ impl Sink {
         }
         if let Some((id, leg)) = self.leg(worker, theirs).filter(|(_, leg)| !leg.started) {
             leg.started = true;
-            let lane = leg.lane;
-            self.lender.want(lane, cx);
-            cx.tell_source(lane.0, ToSource::Start { leg: id });
+            leg.lend_early(id, cx);
+            cx.tell_source(leg.lane.0, ToSource::Start { leg: id });
         }
     }
 
@@ -247,6 +266,7 @@ impl Sink {
         };
         let leg = self.legs.get_mut(&id).expect("an open leg is known");
         leg.closed = true;
+        cx.each_card(|card| card.close_pull(id));
         cx.took(Stage::Leg, leg.began);
         self.forget_if_done(id, cx);
     }
@@ -254,7 +274,7 @@ impl Sink {
     /// The source keeps its pool registered until it hears of the close, so that waits for the reads.
     fn forget_if_done(&mut self, id: LegId, cx: &mut Context) {
         for (_, leg) in self.legs.extract_if(id..=id, |_, leg| leg.closed && leg.reads == 0) {
-            self.lender.leg_closed(leg.lane);
+            cx.each_card(|card| card.forget_pull(leg.lane));
             cx.tell_source(leg.lane.0, ToSource::Close { leg: id });
         }
     }
@@ -286,7 +306,13 @@ impl Sink {
         self.workers.remove(&worker);
     }
 
-    pub fn handle(&mut self, link: LinkId, message: ToSink, cx: &mut Context) -> Result<()> {
+    pub fn handle(
+        &mut self,
+        link: LinkId,
+        message: ToSink,
+        pools: &Pools,
+        cx: &mut Context,
+    ) -> Result<()> {
         let is_open = |leg: &&mut SinkLeg| leg.lane.0 == link && !leg.closed;
         match message {
             ToSink::Reply { leg, reply } => {
@@ -309,36 +335,26 @@ impl Sink {
                     self.fail(leg, &error, cx);
                 }
             }
-            ToSink::Need { lane } => self.lender.want((link, lane), cx),
-            ToSink::Filled { leg, slot, chunk } => {
-                let lane = self.lender.granted(link, slot, chunk.len)?;
-                require(chunk.payload <= chunk.len, "a slot overflows")?;
-                relayable(chunk.contents.0.len())?;
-                cx.received(link, cx.ring_transport(link), chunk.payload as u64);
-                match self.legs.get_mut(&leg).filter(is_open) {
-                    Some(leg) => {
-                        require(leg.lane == lane, "a slot of another lane was used")?;
-                        self.lender.hand_over(slot, chunk.payload, cx);
-                        cx.tell_worker(
-                            leg.worker,
-                            ToWorker::Arrived { leg: leg.theirs, slot, chunk },
-                        );
-                    }
-                    None => cx.tell_source(link, ToSource::Credit { slot }),
+            ToSink::Need { lane } => {
+                let home = pools.rings.get(&lane.ring).map(Ring::home);
+                cx.card(home.unwrap_or_default(), |card| card.handle_as_sink(link, message))?;
+            }
+            ToSink::Filled { slot: Slot { segment, .. }, .. }
+            | ToSink::Carry { slot: Slot { segment, .. }, .. }
+            | ToSink::Return { segment }
+            | ToSink::Unsuitable { segment, .. } => {
+                if let ToSink::Unsuitable { .. } = message {
+                    cx.require_version_2(link)?;
                 }
+                cx.card(cx.owner_of(segment), |card| card.handle_as_sink(link, message))?;
             }
-            ToSink::Carry { slot, bytes } => {
-                self.lender.granted(link, slot, bytes.len())?;
-                cx.act(Action::Store(link, slot, bytes));
-            }
-            ToSink::Return { segment } => self.lender.returned(link, segment, None, cx)?,
-            ToSink::Unsuitable { segment, why } => {
-                cx.require_version_2(link)?;
-                self.lender.returned(link, segment, Some(why.of_peer()), cx)?;
+            ToSink::OpenRail { rail, from } => self.rails.dial(link, rail, from, cx)?,
+            ToSink::Widen { .. } | ToSink::Ping | ToSink::Retire => {
+                return Err(violation("a link carried a message that is for a rail"));
             }
             ToSink::Settled { link: lost } => {
                 cx.require_version_2(link)?;
-                self.lender.quarantine.settled(link, lost, cx);
+                cx.each_card(|card| card.settled(link, lost));
             }
             ToSink::CloseChannel { channel, error } => {
                 cx.require_version_2(link)?;
@@ -369,7 +385,10 @@ impl Sink {
             let leg = self.legs.get_mut(&id).expect("it was just seen");
             match leg.unanswered.take().filter(|_| redial && !leg.closed && leg.reads == 0) {
                 Some(request) => {
-                    self.lender.leg_closed(leg.lane);
+                    cx.each_card(|card| {
+                        card.close_pull(id);
+                        card.forget_pull(leg.lane);
+                    });
                     self.legs.remove(&id);
                     self.workers.entry(request.worker).or_default().remove(&request.leg);
                     unanswered.push(request);
@@ -377,7 +396,8 @@ impl Sink {
                 None => self.fail(id, error, cx),
             }
         }
-        self.lender.link_down(link, cx);
+        self.rails.link_down(link, cx);
+        cx.each_card(|card| card.link_down(link));
         unanswered.extend(self.waiting.take(link, |_| true));
         for request in unanswered {
             match (redial && !request.repeated).then(|| self.routes.link(agent, cx)) {
@@ -391,9 +411,9 @@ impl Sink {
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
-        self.lender.tick(cx);
-        self.lender.quarantine.tick(&mut self.routes, cx);
-        self.routes.tick(|link| self.lender.has_legs(link) || self.channels.uses(link), cx);
+        self.rails.tick(cx);
+        let card = cx.cards[0].clone();
+        self.routes.tick(|link| card.lock().has_pulls(link) || self.channels.uses(link), cx);
         self.channels.tick(cx);
     }
 }

@@ -10,8 +10,9 @@ use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::ToWorker;
 
 use super::routes::Routes;
-use crate::protocol::context::{Context, relayable, violation};
+use crate::protocol::context::Context;
 use crate::protocol::peer::ToSource;
+use crate::protocol::refusal::{relayable, violation};
 use crate::protocol::{LinkId, WorkerId};
 
 /// Who waits for each link's answer.

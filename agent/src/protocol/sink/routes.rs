@@ -209,6 +209,7 @@ impl Route {
             let (mut transports, without_rdma) = (cx.transports.clone(), self.without_rdma.clone());
             transports.retain(|&it| it != Transport::Rdma || without_rdma.is_none());
             cx.links.insert(link, Link { without_rdma, ..Link::dialled(agent, transports) });
+            cx.meet(link);
             cx.act(Action::Dial(link, agent));
             for (&id, notice) in &self.notices {
                 cx.tell_source(link, notice.message(id));

@@ -9,12 +9,13 @@ use kvferry_core::wire::{ChannelId, PoolId};
 
 use crate::protocol::action::Handover;
 use crate::protocol::channel::Watched;
-use crate::protocol::context::{Context, violation, within};
+use crate::protocol::context::Context;
 use crate::protocol::ids::{LinkId, WorkerId};
 use crate::protocol::limits;
 use crate::protocol::negotiation::uses_channels;
 use crate::protocol::peer::{ChannelClaim, Claim, ToSink, Verdict};
 use crate::protocol::pools::Pools;
+use crate::protocol::refusal::{violation, within};
 
 #[derive(Debug, Default)]
 pub(crate) struct OfferingChannels {

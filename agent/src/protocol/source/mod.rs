@@ -1,9 +1,8 @@
 //! The source, or offering side: the legs that peers have opened to this agent's workers.
 
-mod borrowed;
 mod channels;
-mod scheduler;
-mod send_rings;
+mod rails;
+mod striping;
 mod unsettled;
 
 use std::collections::BTreeMap;
@@ -15,12 +14,14 @@ use kvferry_core::wire::local::{Open, Slot, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
 use self::channels::OfferingChannels;
-use self::scheduler::{Flow, Scheduler};
+pub(super) use self::rails::State as PairState;
+use self::striping::{Stripe, Striping};
 use self::unsettled::Unsettled;
-use crate::protocol::context::{Context, relayable, require, within};
-use crate::protocol::peer::{Lane, Lent, ToSink, ToSource};
-use crate::protocol::placement::{Cause, OLD_PEER};
+use crate::protocol::action::Pair;
+use crate::protocol::context::Context;
+use crate::protocol::peer::{Lane, Lent, Nearness, ToSink, ToSource};
 use crate::protocol::pools::{Pools, Regions};
+use crate::protocol::refusal::{relayable, require, violation, within};
 use crate::protocol::{Action, LinkId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
@@ -29,7 +30,7 @@ pub(super) struct Source {
     /// Each link's legs, by the sink's names for them.
     links: BTreeMap<LinkId, BTreeMap<LegId, LegId>>,
     last_leg: LegId,
-    pub scheduler: Scheduler,
+    pub striping: Striping,
     pub unsettled: Unsettled,
     pub channels: OfferingChannels,
 }
@@ -62,17 +63,23 @@ impl Source {
         let ours = |theirs| self.links.get(&link)?.get(&theirs).copied();
         match message {
             ToSource::Open { leg, ring, open } => {
-                require(ours(leg).is_none(), "a leg was opened twice")?;
-                relayable(open.request.0.len())?;
-                let agreed = cx.links[&link].ring_transport().is_some();
-                require(agreed, "a leg was opened on a link with no transport between rings")?;
-                if let Err(error) = self.open(link, leg, ring, open, pools, cx) {
-                    cx.failed(Some(link), &error);
-                    cx.tell_sink(link, ToSink::Refuse { leg, error });
-                }
+                self.admit((link, leg), (ring, None), open, pools, cx)?
             }
+            ToSource::OpenStriped { leg, ring, open, near } => {
+                cx.require_version_2(link)?;
+                let near = self.striping.accept_nearness(link, near)?;
+                self.admit((link, leg), (ring, near), open, pools, cx)?;
+            }
+            ToSource::Cards(cards) => {
+                cx.require_version_2(link)?;
+                self.striping.described(link, cards, cx)?;
+            }
+            ToSource::NoRails => self.striping.forsake_rails(link),
+            ToSource::Pong => return Err(violation("a link carried a message that is for a rail")),
             ToSource::Start { leg } => {
-                ours(leg).into_iter().for_each(|id| self.scheduler.start(id))
+                if let Some(id) = ours(leg) {
+                    self.striping.update(id, |stripe| stripe.started = true, cx);
+                }
             }
             ToSource::Ask { leg, question } => {
                 relayable(question.0.len())?;
@@ -90,35 +97,15 @@ impl Source {
                     self.close(id, cx);
                 }
             }
-            ToSource::Lend { lane, segment, slots, slot_len, free } => {
-                let lent = Lent::Host(match cx.links[&link].device_loans {
-                    true => Cause::PeerOnHost.because("the pulling pool is in host memory"),
-                    false => Cause::OldPeer.because(OLD_PEER),
-                });
-                self.scheduler.borrowed.lend(
-                    (link, lane),
-                    segment,
-                    lent,
-                    (slots, slot_len, free),
-                    cx.now,
-                )?;
-            }
-            ToSource::LendAs { lent, lane, segment, slots, slot_len, free } => {
-                cx.require_version_2(link)?;
-                let lent = match lent {
-                    Lent::Host(why) => Lent::Host(why.of_peer()),
-                    device => device,
-                };
-                if matches!(lent, Lent::Device { .. }) && link != LinkId::LOCAL {
-                    self.unsettled.note(link);
+            ToSource::Lend { lane, .. } | ToSource::LendAs { lane, .. } => {
+                if let ToSource::LendAs { lent, .. } = &message {
+                    cx.require_version_2(link)?;
+                    if matches!(lent, Lent::Device { .. }) && link != LinkId::LOCAL {
+                        self.unsettled.note(link);
+                    }
                 }
-                self.scheduler.borrowed.lend(
-                    (link, lane),
-                    segment,
-                    lent,
-                    (slots, slot_len, free),
-                    cx.now,
-                )?;
+                let home = pools.serving(lane.source).map(|pool| pools.rings[&pool.ring].home());
+                cx.card(home.unwrap_or_default(), |card| card.handle_as_source(link, message))?;
             }
             ToSource::Settle { link: lost } => {
                 cx.require_version_2(link)?;
@@ -129,8 +116,10 @@ impl Source {
                 relayable(error.to_string().len())?;
                 self.channels.closed_by_sink(link, channel, &error, cx);
             }
-            ToSource::Credit { slot } => self.scheduler.borrowed.credit(link, slot)?,
-            ToSource::Recall { segment } => self.scheduler.borrowed.recall(link, segment),
+            ToSource::Credit { slot: Slot { segment, .. } } | ToSource::Recall { segment } => {
+                let card = cx.card_where(|card| card.has_borrowed(link, segment));
+                cx.card(card, |card| card.handle_as_source(link, message))?;
+            }
             ToSource::Notify { id, pool, notice } => {
                 require(notice.0.len() <= limits::NOTICE_BYTES, "a notice is too large")?;
                 let worker = pools.serving(pool).map(|pool| pool.worker);
@@ -144,11 +133,31 @@ impl Source {
         Ok(())
     }
 
+    /// An error is the peer's fault. A leg that cannot be served is only refused.
+    fn admit(
+        &mut self,
+        (link, leg): (LinkId, LegId),
+        ring: (RingId, Option<Nearness>),
+        open: Open,
+        pools: &Pools,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let known = self.links.get(&link).is_some_and(|legs| legs.contains_key(&leg));
+        require(!known, "a leg was opened twice")?;
+        relayable(open.request.0.len())?;
+        let agreed = cx.links[&link].ring_transport().is_some();
+        require(agreed, "a leg was opened on a link with no transport between rings")?;
+        if let Err(error) = self.open((link, leg), ring, open, pools, cx) {
+            cx.failed(Some(link), &error);
+            cx.tell_sink(link, ToSink::Refuse { leg, error });
+        }
+        Ok(())
+    }
+
     fn open(
         &mut self,
-        link: LinkId,
-        theirs: LegId,
-        ring: RingId,
+        (link, theirs): (LinkId, LegId),
+        (ring, their_cards): (RingId, Option<Nearness>),
         mut open: Open,
         pools: &Pools,
         cx: &mut Context,
@@ -159,10 +168,16 @@ impl Source {
             open.direct &= transport == Transport::Rdma;
             cx.used(link, transport);
         }
+        let our_cards = pools.rings[&pool.ring].near.clone();
+        if let Some((theirs, rails)) = their_cards.as_ref().zip(self.striping.rails.get(&link)) {
+            // Each pool is registered with its ring's own card, and with no other.
+            open.direct &=
+                rails.works(Pair { source: our_cards.cards[0], sink: theirs.cards[0] }, cx);
+        }
         let of_link = self.links.entry(link).or_default();
         let lane = (link, Lane { source: open.source, ring });
         let (room, clear) =
-            (!self.scheduler.is_crowded(&lane), !cx.congested.contains(&pool.worker));
+            (!self.striping.is_crowded(&lane), !cx.congested.contains(&pool.worker));
         let most = limits::LEGS_PER_PEER;
         within(of_link.len() < most, most, "open pulls from one peer")?;
         within(room, limits::LANES_PER_PEER, "pairs of pools that one peer pulls between at once")?;
@@ -184,8 +199,22 @@ impl Source {
         };
         self.legs.insert(id, leg);
         tracing::debug!(request = %open.id, link = link.0, "serving a pull");
-        self.scheduler.add(id, Flow::new(lane, pool.ring, theirs, open.priority, open.eager));
+        let stripe = Stripe {
+            lane,
+            ring: pool.ring,
+            theirs,
+            priority: open.priority,
+            started: open.eager,
+            ready: None,
+            our_cards,
+            their_cards: their_cards.filter(|_| cx.version_of(pool.worker) >= 2),
+            flows: BTreeMap::new(),
+        };
         cx.tell_worker(pool.worker, ToWorker::Open { leg: id, open });
+        self.striping.look_again(link, cx);
+        if let Err(error) = self.striping.add(id, stripe, cx) {
+            self.fail(id, error, cx);
+        }
         Ok(())
     }
 
@@ -209,9 +238,9 @@ impl Source {
         }
     }
 
-    pub fn ready(&mut self, worker: WorkerId, id: LegId, bytes: u64) {
+    pub fn ready(&mut self, worker: WorkerId, id: LegId, bytes: u64, cx: &mut Context) {
         if self.leg(worker, id).is_some() {
-            self.scheduler.ready(id, bytes);
+            self.striping.update(id, |stripe| stripe.ready = Some(bytes), cx);
         }
     }
 
@@ -220,24 +249,15 @@ impl Source {
         leg.worker = None;
         cx.failed(Some(leg.link), &error);
         cx.tell_sink(leg.link, ToSink::Refuse { leg: leg.theirs, error });
-        self.scheduler.remove(id);
+        self.striping.remove(id, cx);
     }
 
-    /// A copy between two of this agent's rings has failed. Unlike a write, it is over.
-    pub fn write_failed(&mut self, slot: Slot, error: Error, cx: &mut Context) {
-        let Some(id) = self.scheduler.abandon(slot, cx) else { return };
-        self.fail(id, error, cx);
+    /// Shares legs out anew where rails have changed.
+    pub fn catch_up(&mut self, cx: &mut Context) {
+        self.striping.catch_up(cx).into_iter().for_each(|(id, error)| self.fail(id, error, cx));
     }
 
-    /// The ring cannot have the host slots that some of its legs wait for.
-    pub fn no_send_slots(&mut self, ring: RingId, error: &Error, cx: &mut Context) {
-        self.scheduler
-            .legs_awaiting_slots(ring)
-            .into_iter()
-            .for_each(|id| self.fail(id, error.clone(), cx));
-    }
-
-    fn fail(&mut self, id: LegId, error: Error, cx: &mut Context) {
+    pub fn fail(&mut self, id: LegId, error: Error, cx: &mut Context) {
         if let Some(worker) = self.legs.get(&id).and_then(|leg| leg.worker) {
             cx.tell_worker(worker, ToWorker::Close { leg: id });
             self.refuse(worker, id, error, cx);
@@ -254,7 +274,7 @@ impl Source {
     }
 
     fn close(&mut self, id: LegId, cx: &mut Context) {
-        self.scheduler.remove(id);
+        self.striping.remove(id, cx);
         if let Some(worker) = self.legs.remove(&id).and_then(|leg| leg.worker) {
             cx.tell_worker(worker, ToWorker::Close { leg: id });
         }
@@ -265,6 +285,6 @@ impl Source {
         for id in self.links.remove(&link).unwrap_or_default().into_values() {
             self.close(id, cx);
         }
-        self.scheduler.link_down(link, cx);
+        self.striping.link_down(link, cx);
     }
 }

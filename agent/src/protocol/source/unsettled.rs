@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use kvferry::{ErrorKind, Result};
 
 use crate::protocol::LinkId;
-use crate::protocol::context::{Context, require};
+use crate::protocol::context::Context;
 use crate::protocol::peer::ToSink;
+use crate::protocol::refusal::require;
 
 /// Lost links whose writes to GPU memory may still be running, and who has asked.
 #[derive(Debug, Default)]

@@ -72,7 +72,7 @@ impl Network<'_> {
 
     /// The inner error is the pull's alone, and the outer one the connection's.
     fn scatter(&mut self, wire: &mut Wire, job: &Job) -> Result<Result<u64>, Loss> {
-        if let Some(runs) = (!wire.reader.is_encrypted()).then(|| job.runs()).flatten() {
+        if let Some(runs) = wire.runs_in_place(job) {
             // SAFETY: these are the job's runs, which lie in a pull's blocks, and it is inside its gate.
             return unsafe {
                 wire.reader.take_runs(&wire.socket, &runs)?;

@@ -66,8 +66,7 @@ impl Network<'_> {
         if state.channels.due(id).1.is_some() {
             state.wires.wake_senders(id);
         }
-        let in_place = || (!wire.reader.is_encrypted()).then(|| job.runs()).flatten();
-        if let Some(runs) = MutexGuard::unlocked(state, in_place) {
+        if let Some(runs) = MutexGuard::unlocked(state, || wire.runs_in_place(job)) {
             // SAFETY: these are the job's runs.
             let checksum = MutexGuard::unlocked(state, || unsafe { job.checksum_of(&runs) });
             let head = describe(wire, &gathering, Ok(checksum), state);

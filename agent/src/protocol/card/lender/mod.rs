@@ -9,7 +9,7 @@ mod serve;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use kvferry::{ErrorKind, Result, Transport};
+use kvferry::{ErrorKind, Result};
 use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::{Slot, ToWorker};
 
@@ -17,18 +17,19 @@ use self::held::{Held, SegmentState};
 use self::serve::Kind;
 use super::quarantine::Quarantine;
 use crate::protocol::action::{Place, Segment, Stage};
-use crate::protocol::context::{Context, require, violation};
-use crate::protocol::peer::{LaneId, Remote, ToSource};
+use crate::protocol::card::context::Context;
+use crate::protocol::peer::{Lane, LaneId, Remote, ToSource};
 use crate::protocol::placement::Fallback;
-use crate::protocol::{Action, LinkId, OrderId, RingId, WorkerId, limits};
+use crate::protocol::refusal::{require, violation};
+use crate::protocol::{Action, LinkId, OrderId, RailId, RingId, WorkerId, limits};
 
 #[derive(Debug, Default)]
 pub(crate) struct Lender {
     rings: BTreeMap<RingId, ReceiveRing>,
     segments: BTreeMap<SegmentId, Held>,
-    /// The lanes that have open legs, and how many.
-    legs: BTreeMap<LaneId, usize>,
-    loans: BTreeMap<LaneId, SegmentId>,
+    /// The lanes that have open legs, and how many. They go by their link, whatever rails they use.
+    legs: BTreeMap<(LinkId, Lane), usize>,
+    loans: BTreeSet<(LaneId, SegmentId)>,
     pub quarantine: Quarantine,
 }
 
@@ -42,6 +43,8 @@ struct ReceiveRing {
     /// How many of its lanes have open legs.
     lanes: usize,
     waiting: VecDeque<LaneId>,
+    /// The lanes that have asked for more than one segment, and for how many.
+    widening: BTreeMap<LaneId, u32>,
     order: Option<OrderId>,
     /// Set by a failed order, so that the next waits for a tick.
     short_of_memory: bool,
@@ -80,6 +83,14 @@ impl Lender {
         ids.map(|id| &self.segments[id].segment)
     }
 
+    pub fn has_segment(&self, id: SegmentId) -> bool {
+        self.segments.contains_key(&id)
+    }
+
+    fn loans_of(&self, lane: LaneId) -> usize {
+        self.loans.range((lane, SegmentId(0))..=(lane, SegmentId(u64::MAX))).count()
+    }
+
     pub fn add_ring(&mut self, id: RingId, place: Place) {
         let ring = ReceiveRing {
             place,
@@ -87,6 +98,7 @@ impl Lender {
             segments: BTreeSet::new(),
             lanes: 0,
             waiting: VecDeque::new(),
+            widening: BTreeMap::new(),
             order: None,
             short_of_memory: false,
         };
@@ -115,7 +127,7 @@ impl Lender {
     }
 
     /// Lanes take turns with the host segments that the ring has. Returns those that cannot, as it
-    /// has none.
+    /// has none, by their links.
     pub fn order_failed(&mut self, id: RingId, cx: &mut Context) -> BTreeSet<LaneId> {
         self.rings.get_mut(&id).expect("the ring is open").short_of_memory = true;
         self.serve(id, cx);
@@ -124,7 +136,8 @@ impl Lender {
         // What a lane needs is not known until its source has introduced itself.
         let needs_host =
             |lane: &LaneId| cx.is_up(lane.0) && matches!(self.kind_for(*lane, cx), Kind::Host(_));
-        waiting.filter(|lane| has_none && needs_host(lane)).collect()
+        let stuck = waiting.filter(|lane| has_none && needs_host(lane));
+        stuck.map(|(rail, lane)| (cx.rails[&rail].link, lane)).collect()
     }
 
     pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
@@ -156,7 +169,7 @@ impl Lender {
         }
     }
 
-    pub fn leg_closed(&mut self, lane: LaneId) {
+    pub fn leg_closed(&mut self, lane: LaneId, cx: &Context) {
         let last = |_: &LaneId, legs: &mut usize| {
             *legs -= 1;
             *legs == 0
@@ -165,7 +178,9 @@ impl Lender {
             && let Some(ring) = self.rings.get_mut(&lane.1.ring)
         {
             ring.lanes -= 1;
-            ring.waiting.retain(|waiting| *waiting != lane);
+            let other = |it: &LaneId| (cx.rails[&it.0].link, it.1) != lane;
+            ring.waiting.retain(other);
+            ring.widening.retain(|it, _| other(it));
         }
     }
 
@@ -176,12 +191,22 @@ impl Lender {
 
     /// Gets the lane a segment, if it has legs and no segment.
     pub fn want(&mut self, lane: LaneId, cx: &mut Context) {
-        if self.legs.contains_key(&lane)
-            && !self.loans.contains_key(&lane)
+        if self.legs.contains_key(&(cx.rails[&lane.0].link, lane.1))
+            && self.loans_of(lane) == 0
             && let Some(ring) = self.rings.get_mut(&lane.1.ring)
             && !ring.waiting.contains(&lane)
         {
             ring.waiting.push_back(lane);
+            self.serve(lane.1.ring, cx);
+        }
+    }
+
+    /// Gets the lane more segments, if no other lane has to wait for that.
+    pub fn widen(&mut self, lane: LaneId, segments: u32, cx: &mut Context) {
+        if self.legs.contains_key(&(cx.rails[&lane.0].link, lane.1))
+            && let Some(ring) = self.rings.get_mut(&lane.1.ring)
+        {
+            ring.widening.insert(lane, segments.min(limits::SEGMENTS_PER_LANE));
             self.serve(lane.1.ring, cx);
         }
     }
@@ -193,14 +218,14 @@ impl Lender {
         }
     }
 
-    /// The lane that may now write `len` bytes to the slot, if it is one of this link's.
-    pub fn granted(&self, link: LinkId, slot: Slot, len: usize) -> Result<LaneId> {
+    /// The lane that may now write `len` bytes to the slot, if it is one of this rail's.
+    pub fn granted(&self, rail: RailId, slot: Slot, len: usize) -> Result<LaneId> {
         let open = |held: &&Held| {
             let Segment { slots, slot_len, .. } = held.segment;
             slot.index < slots && len <= slot_len && !held.scattering.contains_key(&slot.index)
         };
         let lane = self.segments.get(&slot.segment).filter(open).and_then(Held::borrower);
-        lane.filter(|lane| lane.0 == link).ok_or_else(|| violation("a slot was not granted"))
+        lane.filter(|lane| lane.0 == rail).ok_or_else(|| violation("a slot was not granted"))
     }
 
     /// The worker has been given this granted slot.
@@ -218,8 +243,8 @@ impl Lender {
         let (since, held) =
             found.ok_or_else(|| violation("a slot was emptied that was not handed out"))?;
         cx.took(Stage::Scatter, since);
-        if let Some((link, _)) = held.borrower() {
-            cx.tell_source(link, ToSource::Credit { slot });
+        if let Some((rail, _)) = held.borrower() {
+            cx.tell_source(rail, ToSource::Credit { slot });
         }
         self.free_if_done(slot.segment, cx);
         Ok(())
@@ -228,21 +253,21 @@ impl Lender {
     /// With `unsuitable`, the lane is lent host memory for a while.
     pub fn returned(
         &mut self,
-        link: LinkId,
+        rail: RailId,
         id: SegmentId,
         unsuitable: Option<Fallback>,
         cx: &mut Context,
     ) -> Result<()> {
-        let lane = self.segments.get(&id).and_then(Held::borrower).filter(|lane| lane.0 == link);
+        let lane = self.segments.get(&id).and_then(Held::borrower).filter(|lane| lane.0 == rail);
         let lane = lane.ok_or_else(|| violation("a segment was returned that was not lent"))?;
         let fitting = unsuitable.is_none() || self.segments[&id].is_on_device();
         require(fitting, "a segment in host memory was turned down")?;
-        self.loans.remove(&lane);
-        if let Some((why, link)) = unsuitable.zip(cx.links.get_mut(&link)) {
-            if link.unsuitable.len() >= limits::LANES {
-                link.unsuitable.pop_first();
+        self.loans.remove(&(lane, id));
+        if let Some((why, rail)) = unsuitable.zip(cx.rails.get_mut(&rail)) {
+            if rail.unsuitable.len() >= limits::LANES {
+                rail.unsuitable.pop_first();
             }
-            link.unsuitable.insert(lane.1, (why, cx.now));
+            rail.unsuitable.insert(lane.1, (why, cx.now));
         }
         self.segments.get_mut(&id).expect("it was lent").state = SegmentState::Free;
         self.free_if_done(id, cx);
@@ -250,15 +275,18 @@ impl Lender {
         Ok(())
     }
 
-    /// The link's legs must have been closed, though their direct reads may keep their lanes open.
-    pub fn link_down(&mut self, link: LinkId, cx: &mut Context) {
-        self.rings.values_mut().for_each(|ring| ring.waiting.retain(|lane| lane.0 != link));
-        let lost = self.loans.extract_if(.., |lane, _| lane.0 == link);
+    /// Quarantines all that is lent on the rail.
+    pub fn rail_down(&mut self, rail: RailId, cx: &mut Context) {
+        for ring in self.rings.values_mut() {
+            ring.waiting.retain(|lane| lane.0 != rail);
+            ring.widening.retain(|lane, _| lane.0 != rail);
+        }
+        let lost = self.loans.extract_if(.., |(lane, _)| lane.0 == rail);
         for (lane, id) in lost.collect::<Vec<_>>() {
             let held = self.segments.get_mut(&id).expect("it was lent");
             held.state = SegmentState::Quarantined;
             if held.is_on_device() {
-                self.quarantine.admit(id, link, cx);
+                self.quarantine.admit(id, rail, cx);
             } else if let Some(ring) = self.rings.get_mut(&lane.1.ring) {
                 ring.segments.remove(&id);
             }
@@ -272,7 +300,7 @@ impl Lender {
     fn release(&mut self, cx: &mut Context) {
         for id in self.quarantine.release(cx.now) {
             let held = self.segments.get_mut(&id).expect("quarantine keeps it");
-            let keyed = cx.nixl_transport() == Some(Transport::Rdma);
+            let keyed = cx.settings.has_keys;
             held.state =
                 if keyed { SegmentState::Rekeying { ordered: false } } else { SegmentState::Free };
             self.free_if_done(id, cx);
@@ -305,10 +333,7 @@ impl Lender {
             if let Some((worker, _)) = held.owner {
                 cx.tell_worker(worker, ToWorker::Unmap { id });
             }
-            cx.act(Action::Free {
-                segment: id,
-                quarantined: held.state == SegmentState::Quarantined,
-            });
+            cx.free(id, held.state == SegmentState::Quarantined);
         }
     }
 
@@ -319,8 +344,8 @@ impl Lender {
 
     pub fn tick(&mut self, cx: &mut Context) {
         self.rings.values_mut().for_each(|ring| ring.short_of_memory = false);
-        for link in cx.links.values_mut() {
-            link.unsuitable.retain(|_, (_, at)| cx.now < *at + limits::DEVICE_RETRY);
+        for rail in cx.rails.values_mut() {
+            rail.unsuitable.retain(|_, (_, at)| cx.now < *at + limits::DEVICE_RETRY);
         }
         self.release(cx);
         self.serve_all(cx);
@@ -330,7 +355,7 @@ impl Lender {
                 && cx.now >= at + limits::RECALL_STALL
             {
                 let why = format!("a segment was not returned within {:?}", limits::RECALL_STALL);
-                cx.doomed.push_back((lane.0, ErrorKind::PeerUnavailable.because(why)));
+                cx.doom(lane.0, ErrorKind::PeerUnavailable.because(why));
             }
         }
     }

@@ -16,10 +16,9 @@ use std::time::Instant;
 use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
 
-use super::routes::Routes;
-use crate::protocol::context::Context;
+use crate::protocol::card::context::{Context, Report};
 use crate::protocol::peer::{Introduction, ToSource};
-use crate::protocol::{Action, LinkId, limits};
+use crate::protocol::{Action, RailId, limits};
 
 #[derive(Debug, Default)]
 pub(crate) struct Quarantine(BTreeMap<SegmentId, Case>);
@@ -42,15 +41,16 @@ impl Case {
 }
 
 impl Quarantine {
-    /// The segment's link is going down.
-    pub fn admit(&mut self, id: SegmentId, link: LinkId, cx: &mut Context) {
-        let (address, borrower) = (cx.links[&link].address, cx.links[&link].source.clone());
+    /// The segment's rail is going down.
+    pub fn admit(&mut self, id: SegmentId, rail: RailId, cx: &mut Context) {
+        let (address, borrower) = (cx.rails[&rail].address, cx.rails[&rail].source.clone());
         let mut safe = None;
         if let Some(Introduction { process, .. }) = &borrower {
-            if cx.process.is_neighbour_of(process) {
+            if cx.settings.process.is_neighbour_of(process) {
                 cx.act(Action::Watch { incarnation: process.incarnation, pid: process.pid });
-            } else if cx.ring_transport(link) == Some(Transport::Rdma)
-                && !cx.process.may_share_machine_with(process)
+            } else if cx.ring_transport(rail) == Some(Transport::Rdma)
+                && cx.settings.has_keys
+                && !cx.settings.process.may_share_machine_with(process)
             {
                 safe = Some(cx.now);
             }
@@ -62,9 +62,9 @@ impl Quarantine {
         self.clear(now, |case| case.incarnation() == Some(incarnation));
     }
 
-    /// A link that this agent has dialled has come up.
-    pub fn met(&mut self, link: LinkId, cx: &mut Context) {
-        let (address, source) = (cx.links[&link].address, cx.links[&link].source.clone());
+    /// A link that this agent has dialled has come up, or has outlived one of its rails.
+    pub fn met(&mut self, rail: RailId, cx: &mut Context) {
+        let (address, source) = (cx.rails[&rail].address, cx.rails[&rail].source.clone());
         let process = source.map(|source| source.process);
         let incarnation = process.as_ref().map(|process| process.incarnation);
         let open = self.0.values().filter(|case| case.safe.is_none());
@@ -72,19 +72,19 @@ impl Quarantine {
         let lost: BTreeSet<_> =
             theirs.filter_map(|case| Some(case.borrower.as_ref()?.link)).collect();
         for lost in lost {
-            cx.tell_source(link, ToSource::Settle { link: lost });
+            cx.tell_source(rail, ToSource::Settle { link: lost });
         }
         self.clear(cx.now, |case| {
             // A neighbour may have given up its address and still be running. Its exit is reported.
-            let watched = |it: &Introduction| cx.process.is_neighbour_of(&it.process);
+            let watched = |it: &Introduction| cx.settings.process.is_neighbour_of(&it.process);
             let replaced = case.address == address && case.incarnation() != incarnation;
             replaced && !case.borrower.as_ref().is_some_and(watched)
         });
     }
 
-    /// The source on `link` says that the writes of its link `lost` have ended.
-    pub fn settled(&mut self, link: LinkId, lost: LinkId, cx: &Context) {
-        let speaker = cx.links[&link].source.as_ref().map(|source| source.process.incarnation);
+    /// The source on `rail` says that the writes of its rail `lost` have ended.
+    pub fn settled(&mut self, rail: RailId, lost: RailId, cx: &Context) {
+        let speaker = cx.rails[&rail].source.as_ref().map(|source| source.process.incarnation);
         self.clear(cx.now, |case| {
             case.incarnation() == speaker
                 && case.borrower.as_ref().is_some_and(|it| it.link == lost)
@@ -99,13 +99,12 @@ impl Quarantine {
 
     /// Dials the borrowers that have yet to be heard from, as they may never be pulled from again.
     /// The longer one has been away, the less often.
-    pub fn tick(&mut self, routes: &mut Routes, cx: &mut Context) {
+    pub fn tick(&mut self, cx: &mut Context) {
         for case in self.0.values_mut().filter(|case| case.safe.is_none()) {
             let away = case.dialled.saturating_duration_since(case.since);
             if cx.now >= case.dialled + (away / 8).clamp(limits::NOTICE_RETRY, limits::LOST_RETRY) {
                 case.dialled = cx.now;
-                // A peer that may not be dialled now is tried again.
-                let _ = routes.link(case.address, cx);
+                cx.report(Report::Absent(case.address));
             }
         }
     }

@@ -9,10 +9,10 @@ use kvferry_core::wire::local::Memory;
 
 use super::Lender;
 use super::held::{Held, SegmentState};
-use crate::protocol::context::Context;
+use crate::protocol::card::context::Context;
 use crate::protocol::peer::{LaneId, Lent};
 use crate::protocol::placement::{Cause, Fallback, OLD_PEER, QUIC_ON_HOST};
-use crate::protocol::{LinkId, Purpose, RingId};
+use crate::protocol::{Purpose, RailId, RingId};
 
 const OTHER_MACHINE: &str = "the two agents are on different machines, and tcp would move GPU \
                              memory in 8 KB copies; rdma does not";
@@ -32,23 +32,24 @@ pub(super) enum Kind {
 
 impl Lender {
     pub(super) fn kind_for(&self, lane: LaneId, cx: &Context) -> Kind {
-        let (ring, link) = (&self.rings[&lane.1.ring], &cx.links[&lane.0]);
+        let (ring, rail) = (&self.rings[&lane.1.ring], &cx.rails[&lane.0]);
         if !ring.on_device {
-            return Kind::Host(cx.fallback(lane.1.ring).cloned());
+            return Kind::Host(cx.why_host_memory(lane.1.ring, &ring.place));
         }
         let transport = cx.ring_transport(lane.0);
-        let over_tcp = link.source.as_ref().filter(|_| transport == Some(Transport::Tcp));
-        let far =
-            over_tcp.map(|source| &source.process).filter(|it| !cx.process.is_neighbour_of(it));
+        let over_tcp = rail.source.as_ref().filter(|_| transport == Some(Transport::Tcp));
+        let far = over_tcp
+            .map(|source| &source.process)
+            .filter(|it| !cx.settings.process.is_neighbour_of(it));
         let in_reach = |held: &Held| held.is_on_device() && held.is_in_reach(cx.now);
-        Kind::Host(Some(match (far, link.unsuitable.get(&lane.1)) {
+        Kind::Host(Some(match (far, rail.unsuitable.get(&lane.1)) {
             _ if !cx.may_use_host_rings() => return Kind::Device,
             _ if transport == Some(Transport::Quic) => Cause::Transport.because(QUIC_ON_HOST),
-            _ if !link.device_loans => Cause::OldPeer.because(OLD_PEER),
-            (Some(source), _) if cx.process.may_be_neighbour_of(source) => {
+            _ if !rail.device_loans => Cause::OldPeer.because(OLD_PEER),
+            (Some(source), _) if cx.settings.process.may_be_neighbour_of(source) => {
                 Cause::NoPeerAccess.because(UNKNOWN_PLACE)
             }
-            (Some(source), _) if cx.process.may_share_machine_with(source) => {
+            (Some(source), _) if cx.settings.process.may_share_machine_with(source) => {
                 Cause::NoPeerAccess.because(OTHER_NAMESPACE)
             }
             (Some(_), _) => Cause::OtherMachine.because(OTHER_MACHINE),
@@ -64,9 +65,10 @@ impl Lender {
     pub(super) fn serve(&mut self, id: RingId, cx: &mut Context) {
         let Some(ring) = self.rings.get_mut(&id) else { return };
         let (queue, mut waiting) = (std::mem::take(&mut ring.waiting), Vec::new());
+        let widening = std::mem::take(&mut ring.widening);
         // Each recall that is under way will serve one lane.
         let mut spoken_for = BTreeSet::new();
-        // A link with nothing for one lane has nothing for its next, so a long queue costs little.
+        // A rail with nothing for one lane has nothing for its next, so a long queue costs little.
         let mut unserved = BTreeSet::new();
         for lane in queue {
             let kind = cx.is_up(lane.0).then(|| self.kind_for(lane, cx));
@@ -82,7 +84,7 @@ impl Lender {
             };
             let most = if on_device { DEVICE_SEGMENTS } else { HOST_SEGMENTS };
             let can_grow = !on_device && held().count() < most && !ring.short_of_memory;
-            let of_peer = |held: &Held| held.borrower().is_some_and(|(link, _)| link == lane.0);
+            let of_peer = |held: &Held| held.borrower().is_some_and(|(rail, _)| rail == lane.0);
             // Half for each peer, so that a frozen one starves no other.
             let within_share = 2 * held().filter(|(_, held)| of_peer(held)).count() < most;
             let free = held().filter(|(_, held)| within_share && held.state == SegmentState::Free);
@@ -103,7 +105,7 @@ impl Lender {
                 _ if within_share && can_grow => {
                     // The lane may be gone by the time that the segment is there.
                     if let Kind::Host(Some(why)) = kind {
-                        cx.fell_back(id, why);
+                        cx.fallbacks.note(id, why);
                     }
                     ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
                     unserved.insert((lane.0, on_device));
@@ -116,39 +118,74 @@ impl Lender {
             }
             waiting.push(lane);
         }
-        self.rings.get_mut(&id).expect("it was just seen").waiting = waiting.into();
+        let none_waits = waiting.is_empty();
+        let widening = widening
+            .into_iter()
+            .filter(|&(lane, wanted)| none_waits && self.lend_more(lane, wanted, cx));
+        let widening = widening.collect();
+        let ring = self.rings.get_mut(&id).expect("it was just seen");
+        (ring.waiting, ring.widening) = (waiting.into(), widening);
+    }
+
+    /// Lends a lane spare segments until it has `wanted`, and says whether it waits for one to be made.
+    fn lend_more(&mut self, lane: LaneId, wanted: u32, cx: &mut Context) -> bool {
+        while (1..wanted as usize).contains(&self.loans_of(lane)) {
+            let kind = self.kind_for(lane, cx);
+            let on_device = matches!(kind, Kind::Device);
+            let ring = self.rings.get_mut(&lane.1.ring).expect("it is being served");
+            let all = ring.segments.iter().map(|id| (*id, &self.segments[id]));
+            let held: Vec<_> = all.filter(|(_, held)| held.is_on_device() == on_device).collect();
+            let most = if on_device { DEVICE_SEGMENTS } else { HOST_SEGMENTS };
+            // Half of the ring stays free for lanes that have nothing.
+            if 2 * held.iter().filter(|(_, held)| held.state != SegmentState::Free).count() >= most
+            {
+                return false;
+            }
+            match held.iter().find(|(_, held)| held.state == SegmentState::Free) {
+                Some(&(id, _)) => self.lend(id, lane, kind, cx),
+                None if on_device || ring.short_of_memory => return false,
+                None => {
+                    ring.order.get_or_insert_with(|| cx.order(&ring.place, [Purpose::Receive]));
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     fn lend(&mut self, id: SegmentId, lane: LaneId, kind: Kind, cx: &mut Context) {
-        let (held, link) = (self.segments.get_mut(&id).expect("it is free"), &cx.links[&lane.0]);
-        let near = lane.0 == LinkId::LOCAL
-            || link.source.as_ref().is_some_and(|it| cx.process.is_neighbour_of(&it.process));
-        let understood = link.device_loans;
+        let (held, rail) = (self.segments.get_mut(&id).expect("it is free"), &cx.rails[&lane.0]);
+        let near = lane.0 == RailId::LOCAL
+            || rail
+                .source
+                .as_ref()
+                .is_some_and(|it| cx.settings.process.is_neighbour_of(&it.process));
+        let understood = rail.device_loans;
         let lent = match (kind, &held.segment.memory) {
             (Kind::Device, Memory::Device(handle)) => Some(Lent::Device {
                 handle: near.then_some(*handle),
                 insist: !cx.may_use_host_rings(),
             }),
             (Kind::Host(Some(why)), _) => {
-                cx.fell_back(lane.1.ring, why.clone());
+                cx.fallbacks.note(lane.1.ring, why.clone());
                 Some(Lent::Host(why))
             }
             _ => None,
         };
         held.lend(lane, lent.filter(|_| understood), cx);
-        self.loans.insert(lane, id);
+        self.loans.insert((lane, id));
     }
 
     /// Recalls the host segments of lanes that can have a device segment again. A busy lane would
     /// otherwise keep its own for good.
     pub(super) fn promote(&mut self, cx: &mut Context) {
-        let outgrown = |(lane, id): &(&LaneId, &SegmentId)| {
+        let outgrown = |(lane, id): &&(LaneId, SegmentId)| {
             let ring = self.rings.get(&lane.1.ring).filter(|ring| ring.on_device);
             let is_free = |held: &Held| held.is_on_device() && held.state == SegmentState::Free;
-            !self.segments[*id].is_on_device()
+            !self.segments[id].is_on_device()
                 && ring
                     .is_some_and(|ring| ring.segments.iter().any(|id| is_free(&self.segments[id])))
-                && matches!(self.kind_for(**lane, cx), Kind::Device)
+                && matches!(self.kind_for(*lane, cx), Kind::Device)
         };
         for id in self.loans.iter().filter(outgrown).map(|(_, id)| *id).collect::<Vec<_>>() {
             self.segments.get_mut(&id).expect("it is lent").recall(cx);

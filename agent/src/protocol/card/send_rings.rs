@@ -7,10 +7,10 @@ use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::Slot;
 
 use crate::protocol::action::{Place, Purpose, Segment};
-use crate::protocol::context::Context;
+use crate::protocol::card::context::Context;
 use crate::protocol::peer::Lent;
 use crate::protocol::placement::{Cause, Fallback, Location, QUIC_ON_HOST};
-use crate::protocol::{LinkId, OrderId, RingId, WorkerId};
+use crate::protocol::{OrderId, RailId, RingId, WorkerId};
 
 #[derive(Debug, Default)]
 pub(crate) struct SendRings {
@@ -36,7 +36,7 @@ pub(crate) struct Slots {
     count: usize,
     /// A stack, so that the slot that is still in the cache is used first.
     free: Vec<u32>,
-    used_by: BTreeMap<LinkId, usize>,
+    used_by: BTreeMap<RailId, usize>,
 }
 
 /// How a ring writes to a lent segment.
@@ -51,13 +51,18 @@ pub(crate) enum Pairing {
 }
 
 impl SendRings {
-    pub fn add(&mut self, id: RingId, place: &Place, segment: &Segment) {
-        let new = || SendRing { place: place.clone(), device: None, host: None, order: None };
-        let (ring, location) = (self.rings.entry(id).or_insert_with(new), segment.location(place));
+    /// It has no slots on this card until it is given some, or a peer needs them.
+    pub fn add_ring(&mut self, id: RingId, place: Place) {
+        self.rings.insert(id, SendRing { place, device: None, host: None, order: None });
+    }
+
+    pub fn add(&mut self, id: RingId, segment: &Segment) {
+        let ring = self.rings.get_mut(&id).expect("the ring is open");
+        let (worker, location) = (ring.place.worker, segment.location(&ring.place));
         let kind = if location == Location::Device { &mut ring.device } else { &mut ring.host };
         *kind = Some(segment.remote.id);
         let slots = Slots {
-            worker: Some(place.worker),
+            worker: Some(worker),
             location,
             slot_len: segment.slot_len,
             count: segment.slots as usize,
@@ -83,63 +88,70 @@ impl SendRings {
         }
     }
 
+    pub fn has_segment(&self, id: SegmentId) -> bool {
+        self.segments.contains_key(&id)
+    }
+
     pub fn slots(&self, id: SegmentId) -> &Slots {
         &self.segments[&id]
     }
 
     /// RDMA moves bytes at full speed between any two kinds of memory. Over `tcp`, and within one
     /// agent, only CUDA IPC is fast on a GPU: anything else goes in small copies through the CPU.
-    pub fn pair(&mut self, id: RingId, link: LinkId, lent: &Lent, cx: &mut Context) -> Pairing {
+    pub fn pair(&mut self, id: RingId, rail: RailId, lent: &Lent, cx: &mut Context) -> Pairing {
         let ring = self.rings.get_mut(&id).expect("a leg's ring is open");
-        if cx.ring_transport(link) == Some(Transport::Quic) {
+        if cx.ring_transport(rail) == Some(Transport::Quic) {
             let why = Cause::Transport.because(QUIC_ON_HOST);
             if matches!(lent, Lent::Device { .. }) {
                 return Pairing::Refuse(why);
             }
             if ring.device.is_some() {
-                cx.fell_back(id, why);
+                cx.fallbacks.note(id, why);
             }
             return ring.host_slots(cx);
         }
         let Some(device) = ring.device else {
             return match lent {
-                Lent::Device { insist: false, .. } if !over_rdma(link, cx) => {
+                Lent::Device { insist: false, .. } if !over_rdma(rail, cx) => {
                     let in_host = || Cause::PeerOnHost.because("the offering pool is there");
-                    Pairing::Refuse(cx.fallback(id).cloned().unwrap_or_else(in_host))
+                    Pairing::Refuse(cx.fallbacks.latest(id).unwrap_or_else(in_host))
                 }
-                _ => Pairing::From(ring.host.expect("a ring has slots")),
+                _ => {
+                    cx.uses_host_memory(id, &ring.place);
+                    ring.host_slots(cx)
+                }
             };
         };
         match lent {
             Lent::Device { handle: Some(_), .. } => Pairing::Check(device),
-            Lent::Host(why) if !over_rdma(link, cx) && cx.may_use_host_rings() => {
-                cx.fell_back(id, why.clone());
+            Lent::Host(why) if !over_rdma(rail, cx) && cx.may_use_host_rings() => {
+                cx.fallbacks.note(id, why.clone());
                 ring.host_slots(cx)
             }
             _ => Pairing::From(device),
         }
     }
 
-    /// Whether the link may have one of the segment's slots now.
-    pub fn has_room(&self, id: SegmentId, link: LinkId) -> bool {
+    /// Whether the rail may have one of the segment's slots now.
+    pub fn has_room(&self, id: SegmentId, rail: RailId) -> bool {
         self.segments.get(&id).is_some_and(|slots| {
             // Half for each peer, so that a frozen one starves no other.
-            let within_share = slots.used_by.get(&link).is_none_or(|used| 2 * used < slots.count);
+            let within_share = slots.used_by.get(&rail).is_none_or(|used| 2 * used < slots.count);
             !slots.free.is_empty() && within_share
         })
     }
 
-    pub fn take(&mut self, segment: SegmentId, link: LinkId) -> Slot {
+    pub fn take(&mut self, segment: SegmentId, rail: RailId) -> Slot {
         let slots = self.segments.get_mut(&segment).expect("it has room");
-        *slots.used_by.entry(link).or_default() += 1;
+        *slots.used_by.entry(rail).or_default() += 1;
         Slot { segment, index: slots.free.pop().expect("it has room") }
     }
 
-    pub fn give_back(&mut self, slot: Slot, link: LinkId, cx: &mut Context) {
+    pub fn give_back(&mut self, slot: Slot, rail: RailId, cx: &mut Context) {
         let slots = self.segments.get_mut(&slot.segment).expect("it outlives its slots' use");
         slots.free.push(slot.index);
         slots.used_by.retain(|&user, used| {
-            *used -= usize::from(user == link);
+            *used -= usize::from(user == rail);
             *used > 0
         });
         self.free_if_done(slot.segment, cx);
@@ -148,7 +160,7 @@ impl SendRings {
     fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {
         let done =
             |_: &SegmentId, slots: &mut Slots| slots.worker.is_none() && slots.used_by.is_empty();
-        self.segments.extract_if(id..=id, done).for_each(|(id, _)| cx.free(id));
+        self.segments.extract_if(id..=id, done).for_each(|(id, _)| cx.free(id, false));
     }
 }
 
@@ -162,6 +174,6 @@ impl SendRing {
     }
 }
 
-pub(super) fn over_rdma(link: LinkId, cx: &Context) -> bool {
-    cx.ring_transport(link) == Some(Transport::Rdma)
+pub(super) fn over_rdma(rail: RailId, cx: &Context) -> bool {
+    cx.ring_transport(rail) == Some(Transport::Rdma)
 }

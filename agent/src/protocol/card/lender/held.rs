@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use crate::protocol::context::Context;
+use crate::protocol::card::context::Context;
 use crate::protocol::peer::{LaneId, Lent, ToSource};
 use crate::protocol::placement::Location;
 use crate::protocol::{RingId, Segment, WorkerId, limits};

@@ -1,0 +1,104 @@
+//! The thread that finds out whether one card reaches a peer's, by writing to it.
+//!
+//! It has a NIXL agent of its own, since looking for a card that is not there can block for a second,
+//! and leaves NIXL unwilling to use that peer until it has been forgotten.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use kvferry::{ErrorKind, HostStorage, Result, Transport};
+use kvferry_core::wire::SegmentId;
+use nixl_sys::XferOp;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::nixl::{Nixl, Piece, Posted};
+use crate::planes::buffer::{Buffer, Storage};
+use crate::planes::plane::Done;
+use crate::protocol::peer::Remote;
+use crate::protocol::{Trial, limits};
+
+const BYTES: usize = 4096;
+const POLL: Duration = Duration::from_micros(200);
+const SLOW_POLL: Duration = Duration::from_millis(10);
+
+/// Makes the memory that peers' scouts write to. Nothing reads it.
+pub(super) fn target(nixl: &Nixl) -> Result<(Remote, Buffer)> {
+    let buffer = page(nixl, true)?;
+    Ok((Remote { id: SegmentId(0), len: BYTES as u64, nixl: Some(nixl.access(&buffer)?) }, buffer))
+}
+
+fn page(nixl: &Nixl, exposed: bool) -> Result<Buffer> {
+    let storage = Storage::Host(Arc::new(HostStorage::new(BYTES)?));
+    Ok(Buffer::new(storage, BYTES, 0, Some(nixl.agent(exposed)))?)
+}
+
+struct Running {
+    trial: Trial,
+    posted: Option<Posted>,
+    since: Instant,
+}
+
+/// NIXL is started for the first trial, as a node whose peers have one card never makes any.
+pub(super) fn run(
+    device: &str,
+    transport: Transport,
+    trials: &mpsc::Receiver<Trial>,
+    done: &UnboundedSender<Done>,
+) {
+    let (mut tools, mut running) = (None, Vec::<Running>::new());
+    let report =
+        |trial: &Trial, outcome| drop(done.send(Done::Tried(trial.link, trial.pair, outcome)));
+    loop {
+        let newest = running.iter().map(|it| it.since.elapsed()).min();
+        let next = match newest {
+            Some(age) => trials.recv_timeout((age / 8).clamp(POLL, SLOW_POLL)).ok(),
+            None => match trials.recv() {
+                Ok(trial) => Some(trial),
+                Err(_) => return std::mem::forget(tools),
+            },
+        };
+        for trial in next.into_iter().chain(trials.try_iter()) {
+            match tools.take().map_or_else(|| start(device, transport), Ok) {
+                Ok(started) => {
+                    tools = Some(started);
+                    running.push(Running { trial, posted: None, since: Instant::now() });
+                }
+                Err(error) => report(&trial, Err(error)),
+            }
+        }
+        let Some((nixl, from)) = &mut tools else { continue };
+        running.retain_mut(|it| {
+            let Some(outcome) = it.advance(nixl, from).transpose() else { return true };
+            it.posted.take().into_iter().for_each(|posted| nixl.finish(posted, outcome.is_ok()));
+            // The next trial must make a new connection, to prove anything.
+            nixl.link_down(it.trial.link);
+            report(&it.trial, outcome);
+            false
+        });
+    }
+}
+
+fn start(device: &str, transport: Transport) -> Result<(Nixl, Buffer)> {
+    let nixl = Nixl::start(device, transport)
+        .map_err(|error| ErrorKind::Transport.because(format!("{error:#}")))?;
+    let from = page(&nixl, false)?;
+    Ok((nixl, from))
+}
+
+impl Running {
+    /// `None` while the write goes on.
+    fn advance(&mut self, nixl: &mut Nixl, from: &Buffer) -> Result<Option<()>> {
+        if self.posted.is_none() {
+            let piece = Piece { here: (from, 0), there: (&self.trial.to, 0), len: BYTES };
+            self.posted = nixl.post(self.trial.link, XferOp::Write, &[piece])?;
+        }
+        if self.posted.as_ref().map(|posted| nixl.poll(posted)).transpose()? == Some(true) {
+            return Ok(Some(()));
+        }
+        if self.since.elapsed() > limits::TRIAL_WAIT {
+            let why = format!("a trial write did not finish within {:?}", limits::TRIAL_WAIT);
+            return Err(ErrorKind::Transport.because(why));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,262 @@
+//! Decides which leg fills which send slot next, and where that slot is written.
+//!
+//! A leg gets a send slot only together with a granted slot at its sink, and only for bytes that are
+//! ready. So no send slot ever waits for a peer's worker or for a prefill.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvferry::Result;
+use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
+use kvferry_core::wire::{LegId, SegmentId};
+
+use super::borrowed::Borrowed;
+use super::context::Context;
+use super::flow::{Flow, Turn};
+use super::send_rings::SendRings;
+use crate::protocol::action::{Action, Stage, Write};
+use crate::protocol::ids::{RailId, RingId, WorkerId};
+use crate::protocol::limits;
+use crate::protocol::peer::{LaneId, ToSink};
+use crate::protocol::placement::Location;
+use crate::protocol::refusal::{relayable, require, violation};
+
+#[derive(Debug, Default)]
+pub(crate) struct Scheduler {
+    pub rings: SendRings,
+    /// Each with the turn at which it was added. A leg may leave this card and come back.
+    flows: BTreeMap<LegId, (u64, Flow)>,
+    /// The legs that want a slot. No lane's set is empty.
+    queues: BTreeMap<LaneId, BTreeSet<Turn>>,
+    flights: BTreeMap<Slot, Flight>,
+    pub borrowed: Borrowed,
+    last_turn: u64,
+}
+
+/// A send slot in use, and the slot at the sink that is kept for it.
+#[derive(Debug)]
+struct Flight {
+    ring: RingId,
+    leg: LegId,
+    /// Which of the leg's flows it belongs to.
+    added: u64,
+    lane: LaneId,
+    grant: Slot,
+    /// Whether its rail has a connection of its own.
+    wired: bool,
+    capacity: usize,
+    /// What was ready when the worker was asked.
+    ready: Option<u64>,
+    since: Instant,
+    /// `None` while the worker fills the slot.
+    chunk: Option<Chunk>,
+}
+
+impl Scheduler {
+    pub fn slots_in_use(&self) -> usize {
+        self.flights.len()
+    }
+
+    /// The ring's legs must have been removed.
+    pub fn close_ring(&mut self, id: RingId, cx: &mut Context) {
+        self.rings.close(id, cx);
+        self.land_where(|flight| flight.ring == id && flight.chunk.is_none(), cx);
+    }
+
+    /// The ring's legs that have a segment at their sink, and no send slots to suit it.
+    pub fn legs_awaiting_slots(&self, ring: RingId) -> Vec<LegId> {
+        let waits = |flow: &Flow| flow.ring == ring && self.borrowed.awaits_slots(&flow.lane);
+        self.flows.iter().filter(|(_, (_, flow))| waits(flow)).map(|(leg, _)| *leg).collect()
+    }
+
+    pub fn add(&mut self, leg: LegId, flow: Flow) {
+        self.borrowed.check_ring(flow.lane, flow.ring);
+        self.last_turn += 1;
+        self.flows.insert(leg, (self.last_turn, flow));
+        self.update(leg, |_| {});
+    }
+
+    pub fn remove(&mut self, leg: LegId) {
+        self.update(leg, |flow| flow.started = false);
+        self.flows.remove(&leg);
+    }
+
+    /// Changes a flow, and puts it in or out of its queue.
+    pub fn update(&mut self, leg: LegId, change: impl FnOnce(&mut Flow)) {
+        let Some((_, flow)) = self.flows.get_mut(&leg) else { return };
+        change(flow);
+        let wants = flow.wants_slot();
+        if wants && flow.turn.is_none() {
+            self.last_turn += 1;
+            let turn = *flow.turn.insert((Reverse(flow.priority), self.last_turn, leg));
+            self.queues.entry(flow.lane).or_default().insert(turn);
+        } else if let Some(turn) = flow.turn.take_if(|_| !wants) {
+            dequeue(&mut self.queues, flow.lane, turn);
+        }
+    }
+
+    /// The flow that a slot was handed out for, unless it has been removed.
+    fn flow_of(&self, flight: &Flight) -> Option<&Flow> {
+        self.flows
+            .get(&flight.leg)
+            .filter(|(added, _)| *added == flight.added)
+            .map(|(_, flow)| flow)
+    }
+
+    /// Hands out every slot that can be handed out, and gives back what was recalled.
+    pub fn run(&mut self, cx: &mut Context) {
+        let ring = |lane: &LaneId| Some(self.flows[&self.queues.get(lane)?.first()?.2].1.ring);
+        self.borrowed.pair(ring, &mut self.rings, cx);
+        while let Some((turn, lane, (from, to))) = self.next(cx) {
+            dequeue(&mut self.queues, lane, turn);
+            self.fill(turn.2, from, to, cx);
+        }
+        self.borrowed.settle(|lane| self.queues.contains_key(lane), cx);
+        for &lane in self.queues.keys() {
+            self.borrowed.need(lane, cx);
+        }
+    }
+
+    /// Whose turn it is, with the segments to write from and to.
+    fn next(&self, cx: &Context) -> Option<(Turn, LaneId, (SegmentId, SegmentId))> {
+        let can_go = |(lane, queue): (&LaneId, &BTreeSet<Turn>)| {
+            let turn = *queue.first()?;
+            let (from, to) = self.borrowed.with_credit(lane, self.flows[&turn.2].1.ring, cx)?;
+            self.rings.has_room(from, lane.0).then_some((turn, *lane, (from, to)))
+        };
+        self.queues.iter().filter_map(can_go).min()
+    }
+
+    fn fill(&mut self, leg: LegId, from: SegmentId, to: SegmentId, cx: &mut Context) {
+        let &(added, ref flow) = &self.flows[&leg];
+        let (ring, lane, ready) = (flow.ring, flow.lane, flow.ready);
+        let slot = self.rings.take(from, lane.0);
+        let slots = self.rings.slots(from);
+        let worker = slots.worker.expect("a leg's ring is open");
+        let (grant, slot_len) = self.borrowed.reserve(lane.0, to, cx.now);
+        // Other legs that wait for the lane overlap with this one as its own parts would.
+        // A device slot costs a switch between processes on the GPU, whatever it holds.
+        let whole = self.queues.contains_key(&lane) || slots.location == Location::Device;
+        let capacity =
+            flow.portion(slot_len.min(slots.slot_len), whole).min(cx.settings.fill_bytes);
+        let (wired, since) = (cx.is_wired(lane.0), cx.now);
+        let flight =
+            Flight { ring, leg, added, lane, grant, wired, capacity, ready, since, chunk: None };
+        self.flights.insert(slot, flight);
+        cx.tell_worker_by(wired, worker, ToWorker::Fill { leg, slot, capacity });
+        self.update(leg, |flow| {
+            flow.turn = None;
+            flow.assigned += capacity as u64;
+        });
+    }
+
+    pub fn filled(
+        &mut self,
+        worker: WorkerId,
+        slot: Slot,
+        chunk: Option<Chunk>,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let theirs = |flight: &&mut Flight| {
+            flight.chunk.is_none() && self.rings.slots(slot.segment).worker == Some(worker)
+        };
+        let flight = self.flights.get_mut(&slot).filter(theirs);
+        let flight =
+            flight.ok_or_else(|| violation("a slot was filled that was not handed out"))?;
+        if let Some(Chunk { len, payload, contents }) = &chunk {
+            require((1..=*len).contains(payload) && *len <= flight.capacity, "a slot overflows")?;
+            relayable(contents.0.len())?;
+            cx.took(Stage::Gather, std::mem::replace(&mut flight.since, cx.now));
+        }
+        let spare = (flight.capacity - chunk.as_ref().map_or(0, |chunk| chunk.payload)) as u64;
+        let len = chunk.as_ref().map(|chunk| chunk.len);
+        flight.chunk = chunk;
+
+        let flight = &self.flights[&slot];
+        let &Flight { leg, ready, lane: (rail, _), grant, .. } = flight;
+        let wanted = self.flow_of(flight).is_some();
+        match len.filter(|_| wanted) {
+            Some(len) => {
+                let (to, offset) = self.borrowed.target(rail, grant);
+                let (to, index, transport) = (Arc::clone(to), grant.index, cx.ring_transport(rail));
+                cx.pace(rail, |pace, now| pace.write_began(now));
+                let write = Write { link: rail, transport, from: slot, to, index, offset, len };
+                cx.act_on(rail, Action::Write(write));
+            }
+            None => drop(self.land(slot, false, cx)),
+        }
+        if wanted {
+            self.update(leg, |flow| {
+                flow.assigned -= spare;
+                flow.dry |= len.is_none() && flow.ready == ready;
+            });
+        }
+        Ok(())
+    }
+
+    /// The slot's write has succeeded.
+    pub fn written(&mut self, rail: RailId, slot: Slot, cx: &mut Context) {
+        let writing = |flight: &&Flight| flight.lane.0 == rail && flight.chunk.is_some();
+        let Some(flight) = self.flights.get(&slot).filter(writing) else { return };
+        let leg = self.flow_of(flight).map(|flow| flow.theirs);
+        let len = flight.chunk.as_ref().map_or(0, |chunk| chunk.len);
+        let location = self.rings.slots(slot.segment).location;
+        let Flight { grant, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
+        cx.took(Stage::Wire, since);
+        cx.pace(rail, |pace, now| pace.write_ended(now, len));
+        if let Some((leg, chunk)) = leg.zip(chunk) {
+            cx.sent(rail, chunk.payload as u64);
+            *cx.moved_through.through(location) += chunk.payload as u64;
+            cx.tell_sink(rail, ToSink::Filled { leg, slot: grant, chunk });
+        }
+    }
+
+    /// Frees a slot whose write has ended with nothing to show, and returns its leg.
+    pub fn abandon(&mut self, slot: Slot, cx: &mut Context) -> Option<LegId> {
+        self.flights.contains_key(&slot).then(|| self.land(slot, false, cx).leg)
+    }
+
+    /// Frees a send slot. Unless it was `delivered`, the sink's slot is granted still, and the sink
+    /// never hears of its bytes. So another rail may bring them.
+    fn land(&mut self, slot: Slot, delivered: bool, cx: &mut Context) -> Flight {
+        let mut flight = self.flights.remove(&slot).expect("the slot is in use");
+        if let Some(worker) = self.rings.slots(slot.segment).worker
+            && let Some(chunk) = flight.chunk.take_if(|_| flight.wired && !delivered)
+        {
+            cx.tell_worker_by(true, worker, ToWorker::Unsent { leg: flight.leg, chunk });
+        }
+        self.borrowed.release(flight.lane.0, flight.grant, delivered, cx.now);
+        self.rings.give_back(slot, flight.lane.0, cx);
+        flight
+    }
+
+    fn land_where(&mut self, chosen: impl Fn(&Flight) -> bool, cx: &mut Context) {
+        let slots = self.flights.iter().filter(|(_, flight)| chosen(flight)).map(|(slot, _)| *slot);
+        for slot in slots.collect::<Vec<_>>() {
+            self.land(slot, false, cx);
+        }
+    }
+
+    /// What the rail's writes still read can only land in quarantine.
+    pub fn rail_down(&mut self, rail: RailId, cx: &mut Context) {
+        self.flows.retain(|_, (_, flow)| flow.lane.0 != rail);
+        self.queues.retain(|lane, _| lane.0 != rail);
+        self.borrowed.rail_down(rail);
+        self.land_where(|flight| flight.lane.0 == rail && flight.chunk.is_some(), cx);
+    }
+
+    /// Workers that sit on a slot. Its sink would in time close the link, on everybody's pulls.
+    pub fn stuck_workers(&self, now: Instant) -> impl Iterator<Item = WorkerId> {
+        let fills = self.flights.iter().filter(|(_, flight)| flight.chunk.is_none());
+        let overdue = fills.filter(move |(_, flight)| now >= flight.since + limits::FILL_STALL);
+        overdue.filter_map(|(slot, _)| self.rings.slots(slot.segment).worker)
+    }
+}
+
+fn dequeue(queues: &mut BTreeMap<LaneId, BTreeSet<Turn>>, lane: LaneId, turn: Turn) {
+    if queues.get_mut(&lane).is_some_and(|queue| queue.remove(&turn) && queue.is_empty()) {
+        queues.remove(&lane);
+    }
+}
