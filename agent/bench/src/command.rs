@@ -204,6 +204,7 @@ fn measure(args: &Args, ucx_for_gpus: Variables, rows: &mut Vec<Row>) -> Result<
         congestion: args.congestion,
         transports: args.transport.clone(),
         connections: args.connections.map(usize::from),
+        fill_bytes: None,
         path: args.path,
         device: args.memory == Memory::Device,
         ucx_for_gpus,

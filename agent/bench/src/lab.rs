@@ -38,6 +38,8 @@ pub struct Lab {
     pub transports: Vec<TransportChoice>,
     /// TCP connections for each pair of workers, unless the agents are to choose.
     pub connections: Option<usize>,
+    /// The most that the agents put in a slot.
+    pub fill_bytes: Option<usize>,
     pub path: PathChoice,
     pub device: bool,
     /// What UCX needs to move GPU memory.
@@ -57,6 +59,7 @@ impl Lab {
         if let Some(count) = self.connections.filter(|_| transport.has_connections()) {
             flags.extend(strings(["--connections", &count.to_string()]));
         }
+        flags.extend(self.fill_bytes.map(|bytes| format!("--fill-bytes={bytes}")));
         Ok(Rc::new(match &self.agents {
             Some(sockets) => Agent::running_at(&sockets[side])?,
             None => self.sites[side].agent(&flags)?,

@@ -28,6 +28,3 @@ mod status;
 mod workload;
 
 pub use self::command::{Args, run};
-
-/// The variable by which the `stages` scenario has an agent put at most so many bytes in a slot.
-pub const FILL_BYTES: &str = "KVFERRY_BENCH_FILL_BYTES";

@@ -26,6 +26,8 @@ pub enum ToNode {
     StopAgent(i32),
     /// The CPU seconds that these processes have used.
     Cpu(Vec<i32>),
+    /// An agent's [`ThreadTimes`].
+    Threads(i32),
     /// Makes two TUN devices with these names, and delays every packet between them.
     Relay {
         devices: [String; 2],
@@ -203,4 +205,12 @@ pub fn now() -> f64 {
 
 pub fn sleep_until(time: f64) {
     std::thread::sleep(Duration::from_secs_f64((time - now()).max(0.0)));
+}
+
+/// The CPU seconds that an agent's threads have used.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ThreadTimes {
+    pub front: f64,
+    /// Those that move slots, together.
+    pub cards: f64,
 }

@@ -11,7 +11,8 @@ use crate::choices::Congestion;
 use crate::door::{Door, strings};
 use crate::namespaces::{self, Link};
 use crate::process::{Process, kvferry};
-use crate::protocol::ToNode;
+
+use crate::protocol::{ThreadTimes, ToNode};
 use crate::status::Status;
 
 /// A machine to log in to, and its address on the network under test.
@@ -100,6 +101,10 @@ impl Site {
 
     pub fn status(&self, agent: &Agent) -> Result<Status> {
         Ok(serde_json::from_str(&self.node.call::<String>(ToNode::Status(agent.socket.clone()))?)?)
+    }
+
+    pub fn thread_times(&self, agent: &Agent) -> Result<ThreadTimes> {
+        self.node.call(ToNode::Threads(agent.pid))
     }
 
     /// The CPU seconds that these processes have used, unless one of them cannot be seen.

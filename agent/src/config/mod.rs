@@ -63,6 +63,10 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_CONNECTIONS", value_name = "N", value_parser = values::connections)]
     pub connections: Option<usize>,
 
+    /// For `kvferry bench`: puts at most this many bytes in a slot
+    #[arg(long, hide = true)]
+    pub fill_bytes: Option<usize>,
+
     /// Whether bytes pass through rings, or go straight between pools [default: auto]
     #[arg(long, env = "KVFERRY_PATH", ignore_case = true)]
     pub path: Option<PathChoice>,
@@ -119,6 +123,8 @@ pub struct Config {
     pub transports: Vec<Transport>,
     /// TCP connections in each channel that this agent dials.
     pub connections: usize,
+    /// The most that is put in a slot, if a benchmark limits that.
+    pub fill_bytes: Option<usize>,
     /// Whether bytes pass through rings.
     pub path: PathChoice,
     /// The networks that may be dialled. Empty means the default policy.
@@ -154,6 +160,7 @@ impl Config {
             )?,
             transports: values::transports(&args.transport.or(file.transport).unwrap_or(vec![TransportChoice::Auto]))?,
             connections: args.connections.or(file.connections).unwrap_or_else(kvferry_core::limits::network_lanes),
+            fill_bytes: args.fill_bytes,
             path: args.path.or(file.path).unwrap_or_default(),
             allow_peers: args.allow_peers.or(file.allow_peers).unwrap_or_default(),
             rdma_devices: args.rdma_devices.or(file.rdma_devices).unwrap_or_default(),

@@ -101,8 +101,8 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     if let Some(hardware) = hardware {
         core = core.with_hardware(hardware);
     }
-    if let Ok(bytes) = std::env::var(kvferry_bench::FILL_BYTES) {
-        core = core.with_fill_bytes(bytes.parse()?);
+    if let Some(bytes) = config.fill_bytes {
+        core = core.with_fill_bytes(bytes);
     }
     let prober = Prober::new(config.socket.clone());
     let hub = Hub::new(core, planes, control.clone(), prober, stepped_down);

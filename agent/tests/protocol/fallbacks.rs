@@ -189,7 +189,8 @@ fn a_peers_reason_is_cut_short_wherever_it_is_kept_or_passed_on() {
         let (_, lent) = rig.loan_to(source);
         assert!(matches!(lent, Lent::Host(why) if why.detail.len() <= MOST_DETAIL));
         // The loan, the lane and the ring each keep one copy.
-        assert!(format!("{:?}", rig.core).matches('€').count() * '€'.len_utf8() <= 3 * MOST_DETAIL);
+        // The ring's own reason is shared by the front thread and the card, and so is printed twice.
+        assert!(format!("{:?}", rig.core).matches('€').count() * '€'.len_utf8() <= 4 * MOST_DETAIL);
     }
 }
 

@@ -110,6 +110,7 @@ impl World {
             Cause::NoPeerAccess => !self.rdma && !apart,
             Cause::PeerOnHost => !self.rdma && here.is_neighbour_of(&there),
             Cause::LostPeers => !self.healed,
+            Cause::OtherCard => false,
             Cause::Transport => self.channels.as_ref().is_some_and(|it| it.transports.len() == 1),
             Cause::NoGpu | Cause::NoGpudirect | Cause::OldPeer => false,
         };

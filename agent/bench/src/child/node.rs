@@ -17,7 +17,7 @@ use tempfile::TempDir;
 
 use super::{answer, relay};
 use crate::process::kvferry;
-use crate::protocol::ToNode;
+use crate::protocol::{ThreadTimes, ToNode};
 
 /// Long enough to load NIXL and CUDA from a cold disk.
 const STARTUP: Duration = Duration::from_secs(60);
@@ -68,6 +68,7 @@ impl Node {
                 answer(())
             }
             ToNode::Relay { devices, one_way } => answer(relay::start(&devices, one_way)?),
+            ToNode::Threads(pid) => answer(thread_times(pid)?),
             ToNode::Cpu(pids) => answer(pids.into_iter().map(cpu).sum::<Result<f64>>()?),
         }
     }
@@ -105,6 +106,21 @@ impl Node {
 fn cpu(pid: i32) -> Result<f64> {
     ensure!(pid > 0, "the process is in another namespace");
     Ok(Duration::from(clock_gettime(clock_getcpuclockid(Pid::from_raw(pid))?)?).as_secs_f64())
+}
+
+fn thread_times(pid: i32) -> Result<ThreadTimes> {
+    let mut times = ThreadTimes::default();
+    for task in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let task = task?.path();
+        let stats = fs::read_to_string(task.join("schedstat"))?;
+        let seconds = stats.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9;
+        if task.ends_with(pid.to_string()) {
+            times.front = seconds;
+        } else if fs::read_to_string(task.join("comm"))?.starts_with("kvferry-move") {
+            times.cards += seconds;
+        }
+    }
+    Ok(times)
 }
 
 fn interface(ip: IpAddr) -> Result<String> {

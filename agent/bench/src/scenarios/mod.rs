@@ -8,6 +8,7 @@ mod load;
 mod overheads;
 mod resident;
 mod shapes;
+mod slots;
 mod stages;
 
 use anyhow::Result;
@@ -30,7 +31,7 @@ pub enum Scenario {
     Streaming,
     /// The cost of planning 100,000 pages, also in a pool ten times larger
     Planning,
-    /// The ceiling of each stage on its own: gather, checksum, control and scatter
+    /// The ceiling of each stage on its own: gather, checksum, pulls, slots and scatter
     Stages,
     /// An idle agent's CPU and memory, also after ten times the pool and the request
     Idle,

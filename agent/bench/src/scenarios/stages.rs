@@ -45,5 +45,7 @@ pub fn stages(lab: &Lab) -> Result<Vec<Figure>> {
     let [checksums, pulls] = [0, 1].map(|index| median(rounds.iter().map(|round| round[index])));
     figures.push(speed("checksum alone", CHECKSUM_SLOTS * HOST_SLOT_BYTES, checksums));
     figures.push(Figure::new("one-page pulls", PULLS as f64 / pulls, "a second"));
+    drop(pair);
+    figures.extend(super::slots::slots(lab)?);
     Ok(figures)
 }
