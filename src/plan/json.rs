@@ -21,7 +21,7 @@ pub(super) fn read(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| invalid(format!("{error}: give a config.json or a folder with one")))?;
+        .map_err(|error| invalid(error.to_string()))?;
     check_size(bytes.len())?;
     String::from_utf8(bytes).map_err(|error| invalid(format!("{error}: save it as UTF-8")))
 }
@@ -46,7 +46,11 @@ pub(super) fn show(value: &Value) -> String {
 
 fn check_size(bytes: usize) -> Result<()> {
     let most = MAX_BYTES >> 20;
-    ensure!(bytes <= MAX_BYTES, InvalidArgument, "over {most} MiB, too large for a config.json");
+    ensure!(
+        bytes <= MAX_BYTES,
+        InvalidArgument,
+        "over {most} MiB, too large for a model's settings"
+    );
     Ok(())
 }
 

@@ -46,7 +46,9 @@ pub struct Model {
 /// The KV cache of one sequence at a context length.
 ///
 /// It shards over KV heads and never wider. A hybrid model's recurrent state is counted in `bytes`
-/// and `per_chip_bytes`, and is split over all tensor-parallel ranks.
+/// and `per_chip_bytes`, and is split over all tensor-parallel ranks. A sparse-attention index is
+/// counted too, and every rank holds all of it. Where layers differ in their KV heads, `kv_shards`
+/// and `replication` describe those with the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct KvAtCtx {
     /// The sequence's length in tokens.
@@ -102,13 +104,19 @@ pub struct Plan {
 }
 
 impl Model {
-    /// Reads a `config.json`, or the one in a folder. Fails as [`Model::from_json`] does.
+    /// Reads a `config.json`, or the one in a folder, and a file beside it that says how the weights
+    /// are quantized, such as `hf_quant_config.json`.
+    ///
+    /// Fails as [`Model::from_json`] does, or if such a file is needed and cannot be read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let file = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
+        // A config saved under another name has left its checkpoint, and its neighbours are strangers.
+        let folder = file.parent().filter(|_| file.ends_with("config.json"));
+        let remedy = if file.exists() { "" } else { ": give a config.json or a folder with one" };
         json::read(&file)
-            .and_then(|text| Self::from_json(&text))
-            .map_err(|error| error.kind().because(format!("{file:?}: {error}")))
+            .and_then(|text| Self::new(&text, folder))
+            .map_err(|error| error.kind().because(format!("{file:?}: {error}{remedy}")))
     }
 
     /// Reads the text of a `config.json`.
@@ -116,10 +124,14 @@ impl Model {
     /// Fails, naming the field, if the KV cache cannot be derived. A gap that touches only the
     /// weights sets [`Plan::weights_estimated`] instead.
     pub fn from_json(text: &str) -> Result<Self> {
+        Self::new(text, None)
+    }
+
+    fn new(text: &str, folder: Option<&Path>) -> Result<Self> {
         let config = Config::new(json::parse(text)?)?;
         let cache = Cache::new(&config)?;
         let mut notes = cache.notes(&config);
-        let weights = Weights::new(&config, &cache);
+        let weights = Weights::new(&config, &cache, folder)?;
         notes
             .extend(weights.doubts.iter().map(|why| format!("the weights are an estimate: {why}")));
         let max_positions = config.stated_count("max_position_embeddings");
@@ -136,6 +148,12 @@ impl Model {
         let mut notes = self.notes.clone();
         if let Some(most) = self.max_positions.filter(|&most| u128::from(ctx) > most) {
             notes.push(format!("ctx {ctx} is beyond `max_position_embeddings`, {most}"));
+        }
+        if self.weights.fp8_cache && options.kv_dtype != KvDtype::Fp8 {
+            let planned = options.kv_dtype;
+            notes.push(format!(
+                "the checkpoint asks for an fp8 cache, and this plan is for {planned}"
+            ));
         }
         Ok(Plan {
             model_type: self.model_type.clone(),

@@ -78,6 +78,11 @@ impl KvDtype {
             Self::Fp8 => 1,
         }
     }
+
+    /// The bytes of a value that the model computes with. An fp8 cache does not narrow it.
+    pub(super) fn compute_bytes(self) -> u128 {
+        self.bytes().max(2)
+    }
 }
 
 impl FromStr for KvDtype {

@@ -1,8 +1,9 @@
 //! Divides a model among tensor-parallel ranks and pipeline stages, and adds up each one's memory.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
-use super::cache::{Cache, Layer};
+use super::cache::{Cache, Count, Layer};
 use super::{KvAtCtx, MemoryRequirements, Model, Options, invalid};
 use kvferry_core::error::{Result, ensure};
 use kvferry_core::geometry::Sharding;
@@ -22,6 +23,8 @@ const HOST_RINGS: u128 =
 /// Engines prefill in steps of about this many tokens, which bounds the activations.
 const STEP_TOKENS: u128 = 8192;
 const F32_BYTES: u128 = 4;
+/// No attention layer has more heads. It bounds the search for sizes that fit, where there is none.
+const MAX_LISTED_TP: u128 = 1 << 16;
 
 pub(super) struct Ranks {
     pub kv: KvAtCtx,
@@ -41,34 +44,24 @@ impl Ranks {
     pub fn new(model: &Model, ctx: u64, options: &Options) -> Result<Self> {
         let Model { cache, weights, .. } = model;
         let sharding = sharding(cache, options.tp)?;
-        let (tp, shards) = (u128::from(options.tp), u128::from(sharding.shards));
-        // An fp8 cache does not narrow what the model computes in.
-        let compute_bytes = options.kv_dtype.bytes().max(2);
-        let kv = |layers: Range<usize>, heads: u128, ranks: u128| -> u128 {
-            let layer = |layer: &Layer| match *layer {
-                Layer::Attention { window } => {
-                    window.min(ctx.into()) * heads * cache.head_values * options.kv_dtype.bytes()
-                }
-                Layer::Recurrent(state) => (state.conv_values * compute_bytes
-                    + state.recurrent_values * F32_BYTES)
-                    .div_ceil(ranks),
-            };
-            cache.layers[layers].iter().map(layer).sum()
+        let tp = u128::from(options.tp);
+        let kv = |layers: Range<usize>, ranks: u128| -> u128 {
+            let stores = cache.layers[layers].iter().flat_map(|layer| &layer.stores);
+            stores.map(|store| store.bytes(ctx, ranks, options.kv_dtype)).sum()
         };
 
         let count = cache.layers.len();
         let stage = |layers: Range<usize>| {
             let (first, last) = (layers.start == 0, layers.end == count);
             // Tied embeddings are shared only within a stage.
-            let tables = u128::from(first) + u128::from(last && !(first && weights.tied));
-            let ends = tables * weights.embedding.div_ceil(tp) + u128::from(first) * weights.extras;
-            let blocks = weights.layers[layers.clone()].iter().map(|layer| {
+            let head = u128::from(last && !(first && weights.tied)) * weights.head.div_ceil(tp);
+            let ends = head + u128::from(first) * (weights.embedding.div_ceil(tp) + weights.extras);
+            let blocks = layers.clone().map(|index| {
+                let (layer, attention) = (weights.layers[index], &cache.layers[index].attention);
+                let shards = attention.as_ref().map_or(1, |heads| heads.kv_heads.value.min(tp));
                 layer.split.div_ceil(tp) + layer.with_kv.div_ceil(shards) + layer.replicated
             });
-            Stage {
-                weights: ends + blocks.sum::<u128>(),
-                kv_per_sequence: kv(layers, sharding.heads_per_rank.into(), tp),
-            }
+            Stage { weights: ends + blocks.sum::<u128>(), kv_per_sequence: kv(layers, tp) }
         };
         let stages: Vec<_> = pipeline(count, options.pp as usize)?.map(stage).collect();
 
@@ -78,14 +71,14 @@ impl Ranks {
         Ok(Self {
             kv: KvAtCtx {
                 ctx,
-                bytes: narrow(kv(0..count, cache.kv_heads, 1), &what)?,
+                bytes: narrow(kv(0..count, 1), &what)?,
                 kv_shards: sharding.shards,
                 replication: sharding.replication,
                 per_chip_bytes: narrow(fullest, &what)?,
             },
             stages,
             host: HOST_RINGS + weights.embedding,
-            activations_per_token: (2 * weights.hidden + wide) * compute_bytes,
+            activations_per_token: (2 * weights.hidden + wide) * options.kv_dtype.compute_bytes(),
             logits_per_sequence: weights.vocab * F32_BYTES,
         })
     }
@@ -120,26 +113,42 @@ pub(super) fn narrow(bytes: u128, what: &str) -> Result<u64> {
     u64::try_from(bytes).map_err(|_| invalid(format!("the size of {what} overflows 64 bits")))
 }
 
+/// Checks that `tp` fits every layer, and gives the sharding of those with the most KV heads.
 fn sharding(cache: &Cache, tp: u32) -> Result<Sharding> {
-    let (heads_field, kv_field) = &cache.head_fields;
-    let mut splits = vec![(cache.attention_heads, heads_field.as_str())];
-    for layer in &cache.layers {
-        if let Layer::Recurrent(state) = layer {
-            splits.push(state.split);
-            break;
+    let divided = counts(cache, |layer| {
+        [layer.attention.as_ref().map(|it| &it.heads), layer.state.as_ref().map(|it| &it.heads)]
+    });
+    let divided_or_copied = counts(cache, |layer| {
+        let groups = layer.state.as_ref().and_then(|state| state.groups.as_ref());
+        [layer.attention.as_ref().map(|it| &it.kv_heads), groups]
+    });
+    let check = |tp: u32| {
+        for Count { value, field } in &divided {
+            let divides = value.is_multiple_of(tp.into());
+            ensure!(divides, InvalidArgument, "tp {tp} does not divide {field}, {value}");
         }
-    }
-    let divide = |tp: u32| {
-        for (count, field) in &splits {
-            let divides = count.is_multiple_of(tp.into());
-            ensure!(divides, InvalidArgument, "tp {tp} does not divide {field}, {count}");
-        }
-        Sharding::new(cache.kv_heads as u32, tp).map_err(|e| invalid(format!("{kv_field}: {e}")))
+        divided_or_copied.iter().try_for_each(|Count { value, field }| {
+            let sharding = Sharding::new(*value as u32, tp);
+            sharding.map(drop).map_err(|error| invalid(format!("{field}: {error}")))
+        })
     };
-    divide(tp).map_err(|error| {
-        let sizes = (1..=cache.attention_heads as u32).filter(|&tp| divide(tp).is_ok());
+    check(tp).map_err(|error| {
+        let most = divided.iter().map(|count| count.value).fold(MAX_LISTED_TP, u128::min);
+        let sizes = (1..=most as u32).filter(|&tp| check(tp).is_ok());
         invalid(format!("{error}; the sizes that fit are {:?}", Vec::from_iter(sizes)))
-    })
+    })?;
+    let attention = cache.layers.iter().flat_map(|layer| &layer.attention);
+    // With no attention at all, every rank holds a different piece.
+    Sharding::new(attention.map(|it| it.kv_heads.value as u32).max().unwrap_or(tp), tp)
+}
+
+/// The different counts that `of` finds in the layers.
+fn counts<'a>(
+    cache: &'a Cache,
+    of: impl Fn(&'a Layer) -> [Option<&'a Count>; 2],
+) -> Vec<&'a Count> {
+    let mut seen = HashSet::new();
+    cache.layers.iter().flat_map(of).flatten().filter(|count| seen.insert(count.value)).collect()
 }
 
 /// Each stage's layers. Spare layers go to the stages before the last, which has the output head.
