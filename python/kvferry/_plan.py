@@ -73,7 +73,8 @@ def plan(
     """Plans for sequences of `ctx` tokens.
 
     Args:
-        config: A config.json, the folder that holds one, or its parsed contents.
+        config: A config.json, the folder that holds one, or its parsed contents. Only a path
+            lets the planner find a quantization in a side file, such as hf_quant_config.json.
         ctx: A length such as 4096 or "32k".
         batch: Sequences held at once.
         tp: The tensor-parallel size.

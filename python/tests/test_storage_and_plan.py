@@ -59,3 +59,15 @@ def test_the_planner_agrees_with_the_command(tmp_path):
     assert dataclasses.asdict(plan) == json.loads(subprocess.check_output(command))
     assert plan == kvferry.plan(LLAMA_70B, 32768, tp=16)
     assert (plan.kv.bytes, plan.kv.kv_shards, plan.kv.replication) == (327_680 * 32768, 8, 2)
+
+
+def test_the_planner_reads_a_side_file_and_names_one_that_is_broken(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    side_file = tmp_path / "hf_quant_config.json"
+    side_file.write_text('{"quantization": {"quant_algo": "FP8"}}')
+    inline = LLAMA_70B | {"quantization_config": {"quant_method": "fp8"}}
+    weights = kvferry.plan(tmp_path, 1).weight_bytes
+    assert weights == kvferry.plan(inline, 1).weight_bytes < kvferry.plan(LLAMA_70B, 1).weight_bytes
+    side_file.write_text("{")
+    with pytest.raises(kvferry.RequestError, match="hf_quant_config"):
+        kvferry.plan(tmp_path, 1)

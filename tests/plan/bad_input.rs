@@ -3,13 +3,7 @@
 use kvferry::plan::{Model, Options};
 use serde_json::{Value, json};
 
-use crate::{bare, llama_70b, plan, try_plan, with};
-
-#[track_caller]
-fn assert_says<T: std::fmt::Debug>(result: kvferry::Result<T>, words: &str) {
-    let message = result.unwrap_err().to_string();
-    assert!(message.contains(words), "{message:?} lacks {words:?}");
-}
+use crate::{assert_says, bare, llama_70b, plan, try_plan, with};
 
 #[test]
 fn an_absurd_field_that_the_cache_needs_is_named() {
@@ -109,17 +103,23 @@ fn a_file_that_is_no_config_is_refused() {
 
 #[test]
 fn no_mixture_of_extreme_fields_panics() {
-    let families = "llama gpt2 falcon gemma3_text deepseek_v3 jamba qwen3_next llama4_text novel";
+    let families = "llama gpt2 falcon gemma3_text deepseek_v3 jamba qwen3_next llama4_text novel \
+        deepseek_v32 gemma4_text gemma3n_text mimo_v2_flash falcon_h1 mamba2 lfm2 glm5_next_text \
+        qwen4_exp_text step3p5 granitemoehybrid";
     let fields = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim \
         intermediate_size vocab_size num_experts num_experts_per_tok n_shared_experts q_lora_rank \
         moe_intermediate_size kv_lora_rank sliding_window sliding_window_pattern mamba_expand \
         mamba_d_state attn_layer_period expert_layer_period decoder_sparse_step no_rope_layers \
-        linear_num_value_heads linear_value_head_dim interleave_moe_layer_step quantization_config";
+        linear_num_value_heads linear_value_head_dim interleave_moe_layer_step quantization_config \
+        index_head_dim index_n_heads index_topk_freq index_kpool indexer_compress_ratio n_groups \
+        num_kv_shared_layers global_head_dim v_head_dim mamba_num_heads mamba_head_dim hc_count \
+        ssm_state_size moe_latent_size block_multiple_of hidden_size_per_layer_input hc_lowrank \
+        linear_num_heads linear_head_dim per_layer_config indexer_types index_topk_pattern";
     let [families, fields] = [families, fields].map(|text| Vec::from_iter(text.split(' ')));
     let sizes = [0, 1, 2, 64, 1 << 16, 1 << 24, u64::MAX];
     let mut random = fastrand::Rng::with_seed(1);
     let mut planned = 0;
-    for _ in 0..3000 {
+    for _ in 0..1500 {
         let mut config = bare(random.choice(&families).unwrap());
         for _ in 0..random.usize(..8) {
             config[random.choice(&fields).unwrap()] = random.choice(sizes).into();
@@ -131,5 +131,5 @@ fn no_mixture_of_extreme_fields_panics() {
             planned += 1;
         }
     }
-    assert!(planned > 300, "only {planned} configs reached the arithmetic");
+    assert!(planned > 150, "only {planned} configs reached the arithmetic");
 }

@@ -109,6 +109,27 @@ fn a_nested_text_config_takes_the_text_models_defaults() {
 }
 
 #[test]
+fn a_language_model_is_found_under_each_name_or_at_the_top() {
+    assert_bytes("internvl_chat", json!({"llm_config": llama_70b()}), 327_680 * CTX);
+    assert_bytes("deepseek_vl_v2", json!({"language_config": llama_70b()}), 327_680 * CTX);
+    assert_eq!(plan(&with(llama_70b(), bare("llava")), 1).kv.bytes, 327_680);
+}
+
+#[test]
+fn families_outside_transformers_are_read_under_their_own_field_names() {
+    let glm = json!({
+        "num_layers": 28, "num_attention_heads": 32, "kv_channels": 128,
+        "multi_query_attention": true, "multi_query_group_num": 2,
+    });
+    assert_bytes("chatglm", glm, 28 * 2 * 128 * KV * CTX);
+    let dbrx =
+        json!({"n_layers": 40, "d_model": 6144, "n_heads": 48, "attn_config": {"kv_n_heads": 8}});
+    assert_bytes("dbrx", dbrx, 40 * 8 * 128 * KV * CTX);
+    let plain = json!({"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32});
+    assert_bytes("baichuan", plain, 32 * 4096 * KV * CTX);
+}
+
+#[test]
 fn recurrent_layers_keep_a_fixed_state_that_is_split_over_all_ranks() {
     let mamba = 8192 * (4 * 2 + 16 * 4);
     assert_bytes("jamba", json!({}), 4 * 8 * 128 * KV * CTX + 28 * mamba);
@@ -154,22 +175,6 @@ fn weights_are_within_one_percent_of_published_parameter_counts() {
     ] {
         let planned = plan(&config, 1).weight_bytes as f64 / 2e9;
         assert!((planned / billions - 1.0).abs() < 0.01, "{config}: {planned} billion");
-    }
-}
-
-#[test]
-fn quantized_weights_are_counted_at_their_width_as_an_estimate() {
-    let matrices: u64 = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672);
-    let whole = plan(&llama_70b(), 1).weight_bytes;
-    for (scheme, bits) in [
-        (json!({"quant_method": "fp8"}), 8),
-        (json!({"quant_method": "awq", "bits": 4}), 4),
-        (json!({"config_groups": {"group_0": {"weights": {"num_bits": 8}}}}), 8),
-        (json!("unheard of"), 16),
-    ] {
-        let plan = plan(&with(llama_70b(), json!({"quantization_config": scheme})), 1);
-        assert_eq!(plan.weight_bytes, whole - matrices * (16 - bits) / 8);
-        assert!(plan.weights_estimated);
     }
 }
 

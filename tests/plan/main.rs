@@ -1,8 +1,10 @@
 //! The planner, against figures worked out by hand from each architecture.
 
 mod bad_input;
+mod caches;
 mod families;
 mod memory;
+mod quantization;
 
 use kvferry::plan::{Model, Options, Plan};
 use serde_json::{Value, json};
@@ -29,6 +31,12 @@ fn try_plan(config: &Value, ctx: u64, set: impl FnOnce(&mut Options)) -> kvferry
     let mut options = Options::default();
     set(&mut options);
     Model::from_json(&config.to_string())?.plan(ctx, &options)
+}
+
+#[track_caller]
+fn assert_says<T: std::fmt::Debug>(result: kvferry::Result<T>, words: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
 
 fn plan(config: &Value, ctx: u64) -> Plan {

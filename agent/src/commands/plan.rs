@@ -11,7 +11,7 @@ use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 /// Size a deployment from a Hugging Face config.json
 #[derive(Debug, clap::Args)]
 pub struct PlanArgs {
-    /// A config.json, or the folder that holds one
+    /// A config.json, or the folder that holds one and any file that describes its quantization
     config: PathBuf,
     /// Context lengths in tokens, such as 4096 or 8k,32k,1M (32k is 32,768)
     #[arg(long, required = true, value_name = "N", value_parser = contexts)]
