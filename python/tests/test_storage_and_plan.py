@@ -1,7 +1,10 @@
 import dataclasses
 import gc
 import json
+import pathlib
+import re
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -59,6 +62,17 @@ def test_the_planner_agrees_with_the_command(tmp_path):
     assert dataclasses.asdict(plan) == json.loads(subprocess.check_output(command))
     assert plan == kvferry.plan(LLAMA_70B, 32768, tp=16)
     assert (plan.kv.bytes, plan.kv.kv_shards, plan.kv.replication) == (327_680 * 32768, 8, 2)
+
+
+def test_the_planning_page_shows_what_its_commands_print(tmp_path):
+    page = (pathlib.Path(__file__).parents[2] / "docs/planning.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    (tmp_path / "llama-70b").mkdir()
+    (tmp_path / "llama-70b/config.json").write_text(blocks["json"])
+    command, shown = blocks["console"].removeprefix("$ ").split("\n", 1)
+    assert subprocess.check_output(command.split(), cwd=tmp_path, text=True) == shown
+    printed = subprocess.check_output([sys.executable, "-c", blocks["python"]], cwd=tmp_path)
+    assert printed.decode().strip() == blocks["python"].rsplit("# ", 1)[1].strip()
 
 
 def test_the_planner_reads_a_side_file_and_names_one_that_is_broken(tmp_path):

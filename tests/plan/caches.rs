@@ -123,6 +123,13 @@ fn step_lists_its_draft_layers_and_has_more_query_heads_where_it_slides() {
 }
 
 #[test]
+fn laguna_lists_its_query_heads_layer_by_layer() {
+    let config = family("laguna", 2, json!({"num_attention_heads_per_layer": [48, 64]}));
+    assert_eq!(bytes(&config), 2 * CTX * 8 * 256 * 2);
+    assert_says(try_plan(&config, 1, |o| o.tp = 24), "`num_attention_heads_per_layer.1`, 64");
+}
+
+#[test]
 fn a_searched_architecture_has_its_own_heads_in_each_layer_or_none() {
     let blocks =
         [json!({"n_heads_in_group": 8}), json!({"no_op": true}), json!({"n_heads_in_group": 32})];
@@ -209,11 +216,13 @@ fn a_cache_that_is_only_partly_described_is_refused_by_field() {
         ("gemma4_text", json!({"per_layer_config": {"7": {}}}), "`per_layer_config.7`"),
         ("mimo_v2_flash", json!({"hybrid_layer_pattern": ["1"]}), "`hybrid_layer_pattern` has"),
         ("minimax_m3", json!({"sparse_attention_config": index_values}), "index_value`"),
+        ("nemotron_h", json!({"sliding_window": 64}), "`sliding_window` is set"),
         ("nemotron_h", json!({}), "`hybrid_override_pattern` is missing"),
         ("nemotron_h", json!({"hybrid_override_pattern": "X"}), "has \"X\""),
         ("nemotron_h", json!({"hybrid_override_pattern": "M*"}), "has 2 layers"),
         ("nemotron-nas", json!({"block_configs": windowed}), "window_length` is set"),
         ("bamba", json!({"attn_layer_indices": [1]}), "`attn_layer_indices` has 1"),
+        ("granite_swa", json!({}), "`layer_types` is missing"),
         ("kimi_linear", json!({}), "kda_layers`"),
     ] {
         assert_says(try_plan(&family(model_type, 1, fields), 1, |_| ()), words);

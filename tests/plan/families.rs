@@ -151,6 +151,7 @@ fn an_unlisted_family_that_states_everything_is_planned_with_a_note() {
 #[test]
 fn weights_are_within_one_percent_of_published_parameter_counts() {
     let qwen3_30b = json!({"num_hidden_layers": 48, "head_dim": 128});
+    let nemotron_h_8b = json!({"hybrid_override_pattern": "M-".repeat(24) + "****"});
     let v2_lite = json!({
         "num_hidden_layers": 27, "hidden_size": 2048, "num_attention_heads": 16, "q_lora_rank": null,
         "intermediate_size": 10944, "moe_intermediate_size": 1408, "first_k_dense_replace": 1,
@@ -170,6 +171,10 @@ fn weights_are_within_one_percent_of_published_parameter_counts() {
         (bare("deepseek_v3"), 671.0),
         (bare("gpt_oss"), 116.8),
         (bare("jamba"), 51.6),
+        (bare("deepseek_v32"), 671.9),
+        (bare("mimo_v2_flash"), 309.0),
+        (bare("glm4_moe_lite"), 30.0),
+        (with(bare("nemotron_h"), nemotron_h_8b), 8.1),
         (with(bare("qwen3_moe"), qwen3_30b), 30.5),
         (with(bare("deepseek_v2"), v2_lite), 15.7),
     ] {

@@ -93,6 +93,7 @@ impl LayerFields<'_> {
                 "num_global_key_value_heads".into()
             }
             (Heads::MiMo | Heads::Step, _) if self.slides => format!("swa_{usual}"),
+            (Heads::Laguna, "num_attention_heads") => format!("{usual}_per_layer.{}", self.index),
             _ => usual.into(),
         };
         Ok(if config.states(&other) { other } else { usual.into() })

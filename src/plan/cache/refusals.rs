@@ -51,6 +51,9 @@ fn unsupported(config: &Config, field: &str, value: &Value) -> Option<&'static s
         "kv_sharing_modes" | "kv_source_layers" | "use_cla" => ("layers share a cache", false),
         "compress_ratios" => ("the cache is compressed", family.layers == Layers::Compressed),
         "index_topk" => ("sparse attention keeps an index too", family.index.is_some()),
+        "sliding_window" => {
+            ("engines differ in what they keep", family.layers != Layers::NemotronH)
+        }
         "index_kpool" => ("the index is pooled", family.index == Some(Index::Pooled)),
         _ => return None,
     };

@@ -116,6 +116,7 @@ fn implied(config: &Config, index: usize, count: usize) -> Result<Kind> {
     let attends_if = |attends| Ok(if attends { FULL } else { RECURRENT });
     match config.family.layers {
         Layers::Full => Ok(FULL),
+        Layers::Listed => Err(config.refusal("layer_types", "is missing")),
         Layers::Sliding => slides_if(has_window()?),
         Layers::Period(period) => slides_if(within(period)),
         Layers::Pattern => slides_if(period("sliding_window_pattern")?),

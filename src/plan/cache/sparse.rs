@@ -53,7 +53,7 @@ impl Sparse {
                 check_keys_only(config, layer, count)?;
                 Some(1)
             }
-            (Index::Qwen, _) if config.states("index_head_dim") => {
+            (Index::Qwen, _) if config.get("index_head_dim")?.is_some() => {
                 config.optional("indexer_kv_heads", 1..=1)?;
                 let ratio = config.required("indexer_compress_ratio", SMALL)?;
                 keep(Entries::Fixed(ratio), index_dim()?, Width::Compute);

@@ -3,6 +3,18 @@
 use super::{Family, Heads, Layers, Mlp, UNLISTED};
 
 pub(super) const FAMILIES: &[Family] = &[
+    Family {
+        names: &["apertus"],
+        shape: Some([32, 4096, 32, 14336, 131072]),
+        mlp: Mlp::Plain,
+        ..UNLISTED
+    },
+    Family {
+        names: &["arcee"],
+        shape: Some([32, 2560, 32, 18432, 32000]),
+        mlp: Mlp::Plain,
+        ..UNLISTED
+    },
     Family { names: &["baichuan", "xverse"], heads: Heads::Multi, ..UNLISTED },
     Family {
         names: &["bloom"],
@@ -123,6 +135,12 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: "num_key_value_heads: 8, head_dim: 128, num_experts: 256,
             num_experts_per_tok: 8",
         mlp: Mlp::Experts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["nemotron"],
+        shape: Some([32, 6144, 48, 24576, 256000]),
+        mlp: Mlp::Plain,
         ..UNLISTED
     },
     Family {

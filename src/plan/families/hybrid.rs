@@ -18,6 +18,9 @@ const MAMBA2: &[&[&str]] = &[
     &["layer_types", "layers_block_type"],
 ];
 
+const QWEN4: &[&[&str]] =
+    &[&["index_head_dim", "indexer_head_dim"], &["index_n_heads", "indexer_n_heads"]];
+
 pub(super) const FAMILIES: &[Family] = &[
     Family {
         names: &["bamba"],
@@ -145,6 +148,14 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["olmo_hybrid"],
+        shape: Some([32, 3840, 30, 11008, 100352]),
+        defaults: "full_attention_interval: 4, linear_conv_kernel_dim: 4",
+        layers: Layers::Interval,
+        recurrent: Some(Recurrent::DeltaNet),
+        ..UNLISTED
+    },
+    Family {
         names: &["qwen3_5_moe_text"],
         shape: Some([40, 2048, 16, 0, 248320]),
         defaults: "num_key_value_heads: 2, head_dim: 256, full_attention_interval: 4,
@@ -152,6 +163,7 @@ pub(super) const FAMILIES: &[Family] = &[
             linear_value_head_dim: 128, linear_num_key_heads: 16,
             linear_num_value_heads: 32, num_experts: 256, num_experts_per_tok: 8,
             moe_intermediate_size: 512, shared_expert_intermediate_size: 512",
+        heads: Heads::Gated,
         layers: Layers::Interval,
         recurrent: Some(Recurrent::DeltaNet),
         mlp: Mlp::QwenExperts,
@@ -164,6 +176,7 @@ pub(super) const FAMILIES: &[Family] = &[
             linear_conv_kernel_dim: 4, linear_key_head_dim: 128,
             linear_value_head_dim: 128, linear_num_key_heads: 16,
             linear_num_value_heads: 32",
+        heads: Heads::Gated,
         layers: Layers::Interval,
         recurrent: Some(Recurrent::DeltaNet),
         ..UNLISTED
@@ -176,6 +189,7 @@ pub(super) const FAMILIES: &[Family] = &[
             linear_value_head_dim: 128, linear_num_key_heads: 16,
             linear_num_value_heads: 32, num_experts: 512, num_experts_per_tok: 10,
             moe_intermediate_size: 512, shared_expert_intermediate_size: 512",
+        heads: Heads::Gated,
         layers: Layers::Interval,
         recurrent: Some(Recurrent::DeltaNet),
         mlp: Mlp::QwenExperts,
@@ -190,11 +204,43 @@ pub(super) const FAMILIES: &[Family] = &[
             num_experts_per_tok: 10, moe_intermediate_size: 512,
             shared_expert_intermediate_size: 512, hc_count: 4, hc_lowrank: 320,
             ple_conv_kernel_size: 4, ngram_size: 3",
-        aliases: &[&["index_head_dim", "indexer_head_dim"], &["index_n_heads", "indexer_n_heads"]],
+        aliases: QWEN4,
+        heads: Heads::Gated,
         layers: Layers::Interval,
         recurrent: Some(Recurrent::DeltaNet),
         index: Some(Index::Qwen),
         mlp: Mlp::QwenExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["qwen4_moe_text"],
+        shape: Some([40, 2048, 16, 0, 248320]),
+        defaults: "num_key_value_heads: 2, head_dim: 256, full_attention_interval: 4,
+            linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_value_head_dim: 128,
+            linear_num_key_heads: 16, linear_num_value_heads: 32, hc_count: 4, hc_lowrank: 320,
+            index_head_dim: 256, indexer_compress_ratio: 4, index_n_heads: 4, num_experts: 512,
+            num_experts_per_tok: 10, moe_intermediate_size: 512,
+            shared_expert_intermediate_size: 512, ple_conv_kernel_size: 4, ngram_size: 3",
+        aliases: QWEN4,
+        heads: Heads::Gated,
+        layers: Layers::Interval,
+        recurrent: Some(Recurrent::DeltaNet),
+        index: Some(Index::Qwen),
+        mlp: Mlp::QwenExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["qwen4_text"],
+        shape: Some([40, 2048, 16, 12288, 248320]),
+        defaults: "num_key_value_heads: 2, head_dim: 256, full_attention_interval: 4,
+            linear_conv_kernel_dim: 4, linear_key_head_dim: 128, linear_value_head_dim: 128,
+            linear_num_key_heads: 16, linear_num_value_heads: 32, hc_count: 4, hc_lowrank: 320,
+            index_head_dim: 256, indexer_compress_ratio: 4, index_n_heads: 16",
+        aliases: QWEN4,
+        heads: Heads::Gated,
+        layers: Layers::Interval,
+        recurrent: Some(Recurrent::DeltaNet),
+        index: Some(Index::Qwen),
         ..UNLISTED
     },
 ];

@@ -92,6 +92,14 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["minicpm3"],
+        shape: Some([62, 2560, 40, 6400, 73448]),
+        defaults: "kv_lora_rank: 256, q_lora_rank: 768, qk_rope_head_dim: 32,
+            qk_nope_head_dim: 64, v_head_dim: 64, tie_word_embeddings: true",
+        heads: Heads::Latent,
+        ..UNLISTED
+    },
+    Family {
         names: &["minimax_m3_vl_text", "minimax_m3"],
         shape: Some([60, 6144, 64, 3072, 200064]),
         defaults: "num_key_value_heads: 4, head_dim: 128, num_experts: 128,

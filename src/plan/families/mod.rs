@@ -35,6 +35,8 @@ pub(super) const SHAPE: [&str; 5] =
 pub(super) enum Heads {
     /// `num_key_value_heads`, or one for each attention head if that is null.
     Grouped,
+    /// Grouped, and the query projection also makes a gate of the same size.
+    Gated,
     /// One for each attention head.
     Multi,
     /// One in all if `multi_query`.
@@ -53,6 +55,8 @@ pub(super) enum Heads {
     MiMo,
     /// Grouped, but sliding layers have their own number of query heads.
     Step,
+    /// Grouped, with the query heads in `num_attention_heads_per_layer`.
+    Laguna,
     /// Each layer has its own, in `block_configs`.
     Nas,
 }
@@ -61,6 +65,8 @@ pub(super) enum Heads {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Layers {
     Full,
+    /// `layer_types` must say.
+    Listed,
     /// All slide, unless `sliding_window` is null.
     Sliding,
     /// All slide but the last of each run of this many.
@@ -208,7 +214,9 @@ pub(super) const WRAPPERS: &[(&str, &str)] = &[
     ("qwen3_5_moe", "qwen3_5_moe_text"),
     ("qwen3_vl", "qwen3_vl_text"),
     ("qwen3_vl_moe", "qwen3_vl_moe_text"),
+    ("qwen4", "qwen4_text"),
     ("qwen4_exp", "qwen4_exp_text"),
+    ("qwen4_moe", "qwen4_moe_text"),
     ("step3p7", "step3p5"),
 ];
 

@@ -22,6 +22,16 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["cohere2_moe"],
+        shape: Some([40, 8192, 64, 22528, 256000]),
+        defaults: "head_dim: 128, sliding_window: 4096, num_experts: 8, num_experts_per_tok: 2,
+            tie_word_embeddings: true",
+        aliases: &[&["intermediate_size_mlp", "prefix_dense_intermediate_size"]],
+        layers: Layers::Listed,
+        mlp: Mlp::Experts,
+        ..UNLISTED
+    },
+    Family {
         names: &["exaone4"],
         shape: Some([32, 4096, 32, 16384, 102400]),
         defaults: "num_key_value_heads: 32, sliding_window: 4096, sliding_window_pattern: 4",
@@ -39,7 +49,7 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
-        names: &["gemma2"],
+        names: &["gemma2", "vaultgemma"],
         shape: Some([26, 2304, 8, 9216, 256000]),
         defaults: "num_key_value_heads: 4, head_dim: 256, sliding_window: 4096,
             tie_word_embeddings: true",
@@ -91,6 +101,31 @@ pub(super) const FAMILIES: &[Family] = &[
             num_experts_per_tok: 4",
         layers: Layers::Period(2),
         mlp: Mlp::Experts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["granite_swa"],
+        shape: Some([24, 2560, 20, 8192, 100352]),
+        defaults: "num_key_value_heads: 4, sliding_window: 128, tie_word_embeddings: true",
+        layers: Layers::Listed,
+        ..UNLISTED
+    },
+    Family {
+        names: &["granitemoe_swa"],
+        shape: Some([32, 4096, 32, 11008, 32000]),
+        defaults: "sliding_window: 128, num_experts: 8, num_experts_per_tok: 2",
+        layers: Layers::Listed,
+        mlp: Mlp::GraniteExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["laguna"],
+        shape: Some([40, 2048, 48, 8192, 100352]),
+        defaults: "num_key_value_heads: 8, head_dim: 128, sliding_window: 512, num_experts: 256,
+            num_experts_per_tok: 8, moe_intermediate_size: 512,
+            shared_expert_intermediate_size: 512, first_k_dense_replace: 1",
+        heads: Heads::Laguna,
+        mlp: Mlp::DeepSeekExperts,
         ..UNLISTED
     },
     Family {

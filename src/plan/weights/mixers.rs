@@ -36,8 +36,7 @@ fn grouped(reader: &Reader, attention: &Attention, hidden: u128) -> Vec<Matrix> 
     let family = reader.config.family;
     let (queries, output) = (attention.key_dim, attention.value_dim);
     let [queries, output] = [queries, output].map(|dim| hidden * attention.heads.value * dim);
-    // Beside delta nets, the query projection also makes a gate of the same size.
-    let queries = queries * if family.recurrent == Some(Recurrent::DeltaNet) { 2 } else { 1 };
+    let queries = queries * if family.heads == Heads::Gated { 2 } else { 1 };
     let mut matrices =
         vec![matrix("q_proj qkv_proj", queries), matrix(OUTPUT, output), gate(reader, output)];
     let kv = |name, dim| matrix(name, hidden * attention.kv_heads.value * dim).split(Split::WithKv);

@@ -59,8 +59,10 @@ impl Shape {
         });
         let shared = match kind {
             Mlp::Llama4Experts => expert,
-            _ => (reader.optional("shared_expert_intermediate_size"))
-                .unwrap_or_else(|| reader.optional("n_shared_experts").unwrap_or(0) * expert),
+            _ => match reader.optional("shared_expert_intermediate_size") {
+                Some(width) => width,
+                None => reader.optional("n_shared_experts").unwrap_or(0) * expert,
+            },
         };
         let active = reader.optional("num_experts_per_tok").unwrap_or(1);
         let dense = if kind == Mlp::Gemma4 { dense() } else { 0 };
