@@ -55,6 +55,7 @@ fn one_format_covers_every_linear_layer_with_its_scales() {
         (json!({"quant_method": "gptq", "bits": 4, "group_size": -1}), int4(all)),
         (json!({"quant_method": "gptq", "bits": 4, "group_size": 128}), int4(all) - all / 64),
         (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), nvfp4(all)),
+        (json!({"quant_method": "modelopt_fp4"}), nvfp4(all)),
         (json!({"config_groups": {"group_0": float}}), nvfp4(all)),
         (json!({"global_quant_config": {"weight": {"dtype": "fp4"}}}), mxfp4(all)),
         (json!({"load_in_8bit": true}), fp8(all)),

@@ -57,7 +57,6 @@ pub(super) const FAMILIES: &[Family] = &[
         recurrent: Some(Recurrent::Kda),
         index: Some(Index::Pooled),
         mlp: Mlp::DeepSeekExperts,
-        ..UNLISTED
     },
     Family {
         names: &["granitemoehybrid"],
@@ -210,7 +209,6 @@ pub(super) const FAMILIES: &[Family] = &[
         recurrent: Some(Recurrent::DeltaNet),
         index: Some(Index::Qwen),
         mlp: Mlp::QwenExperts,
-        ..UNLISTED
     },
     Family {
         names: &["qwen4_moe_text"],
@@ -227,7 +225,6 @@ pub(super) const FAMILIES: &[Family] = &[
         recurrent: Some(Recurrent::DeltaNet),
         index: Some(Index::Qwen),
         mlp: Mlp::QwenExperts,
-        ..UNLISTED
     },
     Family {
         names: &["qwen4_text"],

@@ -46,6 +46,7 @@ impl Format {
         let name = name.as_str()?.to_ascii_lowercase();
         let formats = [
             ("nvfp4", NVFP4),
+            ("modelopt_fp4", NVFP4),
             ("mxfp8", MXFP8),
             ("fp4", MXFP4),
             ("w4a", Self::unscaled(4)),
@@ -101,6 +102,7 @@ impl Quantization {
             this.base = by_method.filter(|_| method == "fp8");
             this.linear = this.linear.or(this.base);
         } else if by_method == Some(MXFP4) {
+            // As a method's name, this is gpt-oss's scheme, which leaves all else as it was.
             this.experts = by_method;
         } else {
             let format = match () {
