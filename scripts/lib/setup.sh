@@ -97,6 +97,27 @@ need_nixl() {
   ) 9>"$CACHE/nixl.lock"
 }
 
+# Puts what NIXL's LIBFABRIC plugin links in $CACHE/libfabric/lib: libfabric, the CUDA runtime, and
+# NVIDIA's stub of the driver, which reports no GPU. It fails where micromamba cannot get them.
+need_libfabric() {
+  local prefix=$CACHE/libfabric
+  [[ -e $prefix/lib/libcuda.so.1 ]] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "libfabric comes from conda-forge: install micromamba to run the tests that need it." >&2
+    return 1
+  fi
+  (
+    flock 9
+    [[ -e $prefix/lib/libcuda.so.1 ]] && exit
+    echo "Downloading libfabric" >&2
+    rm -rf "$prefix"
+    micromamba create -q -y --no-rc -r "$CACHE/micromamba" -p "$prefix" --override-channels -c conda-forge \
+      'libfabric>=2' 'cuda-cudart=12' 'cuda-driver-dev=12' >&2 || exit
+    stubs=("$prefix"/targets/*/lib/stubs/libcuda.so)
+    [[ -e ${stubs[0]} ]] && ln -sr "${stubs[0]}" "$prefix/lib/libcuda.so.1"
+  ) 9>"$prefix.lock"
+}
+
 # Puts promtool on PATH. It is only unpacked, since installing Debian's package would start a server.
 need_promtool() {
   PATH=$PATH:$CACHE/promtool

@@ -39,6 +39,7 @@ impl Machine {
         let [limits, status] = ["limits", "status"].map(|name| read(&format!("{process}/{name}")));
         let free = read("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
         let shmem = read("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+        let rdma = devices::usable_rdma_ports(&[]).map_err(|error| error.to_string());
         let (nixl, topology) = (kvferry::storage::load_nixl(), Topology::detect());
         Self {
             transport: agent.map(|Running { status, .. }| {
@@ -48,7 +49,7 @@ impl Machine {
             }),
             nixl: nixl.map(|path| path.display().to_string()).map_err(|error| error.to_string()),
             has_rdma_cards: !devices::rdma_ports().is_empty(),
-            rdma: devices::usable_rdma_ports(&[]).map_err(|error| error.to_string()),
+            rdma,
             memlock: (whose, memlock(&limits, &status)),
             free_huge_pages: free.trim().parse().unwrap_or(0),
             shared_transparent_pages: ["[always]", "[within_size]", "[advise]", "[force]"]

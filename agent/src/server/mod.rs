@@ -27,7 +27,7 @@ use crate::config::{Config, DeviceRingChoice, PathChoice};
 use crate::control::{Control, Host};
 use crate::identity::Identity;
 use crate::metrics;
-use crate::planes::one_sided::OneSided;
+use crate::planes::one_sided::{OneSided, devices};
 use crate::planes::sockets::Sockets;
 use crate::planes::{Done, Planes};
 use crate::policy::DialPolicy;
@@ -82,8 +82,14 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         (identity.subject(), one_sided.devices().join(","), spell(&transports));
     let identity = Rc::new(RefCell::new(identity));
     let control = Rc::new(Control::new(udp, identity.clone(), address, &transports)?);
+    let over_efa = one_sided.devices().into_iter().any(devices::is_fabric);
     let planes = Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp)?);
     let path = match config.path {
+        PathChoice::Direct if over_efa => {
+            tracing::warn!("--path direct is ignored: over EFA every pull is staged");
+            PathPolicy::Staged
+        }
+        _ if over_efa => PathPolicy::Staged,
         PathChoice::Auto => PathPolicy::Auto,
         PathChoice::Staged => PathPolicy::Staged,
         PathChoice::Direct => PathPolicy::Direct,

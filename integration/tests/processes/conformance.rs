@@ -7,7 +7,7 @@ use kvferry_integration::{Geometry, Layout, OfferArgs, PullArgs, Sequence, Worke
 
 use crate::fixture::{FOREVER, Pair, assert_fails, sequences, small_slots};
 
-over!([tls, plain, tcp, quic, local]:
+over!([tls, plain, tcp, quic, local, #[ignore = "needs libfabric: run scripts/test"] libfabric]:
     the_offered_bytes_arrive_and_nothing_else_is_written,
     a_pull_takes_only_the_tokens_that_it_names,
     pools_may_differ_in_sharding_block_size_and_layout,

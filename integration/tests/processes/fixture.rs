@@ -1,6 +1,7 @@
 //! The small cluster that most claims are about.
 
 use std::fmt::Debug;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use kvferry::{Error, ErrorKind};
 use kvferry_integration::script::Command;
 use kvferry_integration::{
     Agent, AgentCommand, Geometry, Identity, Network, Node, Offer, OfferArgs, Pool, Pull, Pulled,
-    Sequence, Worker, wait_until,
+    Sequence, Worker, quote, wait_until,
 };
 
 /// Longer than any test, for leases and timeouts that must not be what ends a transfer.
@@ -19,6 +20,24 @@ pub fn small_slots(agent: AgentCommand) -> AgentCommand {
     agent.args("--slot-size 256KiB")
 }
 
+/// An agent that finds the libfabric which `scripts/test` installs.
+pub fn with_libfabric(agent: AgentCommand) -> AgentCommand {
+    let libraries = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".cache/libfabric/lib");
+    assert!(libraries.is_dir(), "there is no {libraries:?}: run scripts/test");
+    assert!(!agent.node.ip().is_loopback(), "libfabric runs only in a namespace with no way out");
+    let libraries = quote(libraries.to_string_lossy());
+    AgentCommand { wrapper: format!("{} env LD_LIBRARY_PATH={libraries}", agent.wrapper), ..agent }
+}
+
+/// The agent of a route that is not `local`.
+fn agent_for(route: &str, node: &Node, identity: &Identity) -> AgentCommand {
+    if route != "libfabric" {
+        return AgentCommand::new(node, identity, route);
+    }
+    let wrapper = "env KVFERRY_TEST_LIBFABRIC_TCP=1".into();
+    with_libfabric(AgentCommand { wrapper, ..AgentCommand::new(node, identity, "rdma") })
+}
+
 pub struct Pair {
     pub source: Pool,
     pub sink: Pool,
@@ -26,11 +45,13 @@ pub struct Pair {
     pub agents: Vec<Agent>,
     pub identity: Identity,
     pub transport: &'static str,
+    route: &'static str,
     network: Option<Network>,
 }
 
 impl Pair {
-    /// `route` is a transport between two namespaces, or `local` for two workers of one agent.
+    /// `route` is a transport between two namespaces, or `local` for two workers of one agent, or
+    /// `libfabric` for `rdma` as it runs on EFA, over libfabric's `tcp` provider.
     pub fn new(route: &'static str) -> Self {
         Self::with(route, &Geometry::default(), |agent| agent)
     }
@@ -58,14 +79,15 @@ impl Pair {
         change: impl Fn(AgentCommand) -> AgentCommand,
     ) -> Self {
         let identity = Identity::create();
-        let (count, transport) = if route == "local" { (1, "quic") } else { (2, route) };
+        let (count, route) = if route == "local" { (1, "quic") } else { (2, route) };
+        let transport = if route == "libfabric" { "rdma" } else { route };
         let nodes =
             (0..count).map(|_| network.as_ref().map_or_else(Node::loopback, Network::add_node));
-        let start = |node| change(AgentCommand::new(&node, &identity, transport)).start();
+        let start = |node| change(agent_for(route, &node, &identity)).start();
         let agents: Vec<_> = nodes.map(start).collect();
         let source = Worker::start(&agents[0]).register(source);
         let sink = Worker::start(&agents[count - 1]).register(sink);
-        Self { source, sink, agents, identity, transport, network }
+        Self { source, sink, agents, identity, transport, route, network }
     }
 
     pub fn prefill(&self) -> &Agent {
@@ -87,7 +109,7 @@ impl Pair {
 
     /// One more node of this cluster, with a worker.
     pub fn add_peer(&self) -> (Agent, Pool) {
-        let agent = Agent::start(&self.network().add_node(), &self.identity, self.transport);
+        let agent = agent_for(self.route, &self.network().add_node(), &self.identity).start();
         let pool = Worker::start(&agent).register(&self.sink.geometry);
         (agent, pool)
     }

@@ -3,9 +3,9 @@
 /// Makes a test of each claim for each route, named `claim::route`.
 macro_rules! over {
     ($routes:tt: $($claim:ident),+ $(,)?) => { $(over!(@one $claim $routes);)+ };
-    (@one $claim:ident [$($route:ident),+]) => {
+    (@one $claim:ident [$($(#[$attribute:meta])* $route:ident),+]) => {
         mod $claim {
-            $(#[test] fn $route() { super::$claim(stringify!($route)) })+
+            $(#[test] $(#[$attribute])* fn $route() { super::$claim(stringify!($route)) })+
         }
     };
 }
@@ -19,6 +19,7 @@ mod fixture;
 mod freezes;
 mod gpu;
 mod identity;
+mod libfabric;
 mod limits;
 mod networking;
 mod operating;

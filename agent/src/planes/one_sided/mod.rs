@@ -4,6 +4,7 @@
 //! the owner of its nearest card, so workers on different cards never queue behind one another.
 
 pub mod devices;
+mod fabric;
 mod gpus;
 mod neighbours;
 mod nixl;

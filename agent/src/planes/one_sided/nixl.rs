@@ -9,6 +9,7 @@ use kvferry_core::cuda::Gpu;
 use kvferry_core::wire::SegmentId;
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
+use super::fabric::{Fabric, Pending, Span, setup};
 use crate::planes::buffer::Buffer;
 use crate::protocol::LinkId;
 use crate::protocol::peer::{NixlAccess, Remote};
@@ -28,6 +29,8 @@ pub(super) struct Nixl {
     target: Agent,
     connection: Vec<u8>,
     peers: HashMap<String, Peer>,
+    /// Over EFA it does all the writing, and `peers` stays empty.
+    fabric: Option<Fabric>,
 }
 
 #[derive(Default)]
@@ -69,30 +72,56 @@ pub(super) struct Piece<'a> {
     pub len: usize,
 }
 
+impl Piece<'_> {
+    fn over_fabric(&self, op: XferOp) -> Result<Span> {
+        let (Self { here: (buffer, offset), there: (_, at), len }, region) =
+            (self, access(self.there.0)?);
+        if op != XferOp::Write || buffer.device().or(region.device).is_some() {
+            return Err(ErrorKind::Transport.because("EFA carries only writes between host rings"));
+        }
+        Ok(Span {
+            ring: buffer.addr()..buffer.addr() + buffer.size(),
+            from: buffer.addr() + offset,
+            registration: region.registration.clone(),
+            segment: region.addr,
+            to: region.addr.checked_add(*at).ok_or_else(unreachable)? as usize,
+            len: *len,
+        })
+    }
+}
+
 /// A transfer that NIXL has. Give it back to [`Nixl::finish`].
-pub(super) struct Posted {
-    request: XferRequest,
-    peer: String,
-    complete: bool,
+pub(super) enum Posted {
+    Ucx { request: XferRequest, peer: String, complete: bool },
+    Fabric(Pending),
 }
 
 impl Nixl {
-    /// `device` is an interface, or a card and its port.
+    /// `device` is an interface, or an entry of [`usable_rdma_ports`](super::devices::usable_rdma_ports).
     pub fn start(device: &str, transport: Transport) -> anyhow::Result<Self> {
+        let peers = HashMap::new();
+        if setup::is_fabric(device) {
+            let fabric = Fabric::start()?;
+            let (target, connection) =
+                (fabric.target.agent.clone(), fabric.target.connection.clone());
+            let (agent, fabric) = (target.clone(), Some(fabric));
+            return Ok(Self { device: device.into(), agent, target, connection, peers, fabric });
+        }
         let target = start_agent(device, true)?;
         let agent = match transport {
             Transport::Tcp => start_agent(device, false)?,
             _ => target.clone(),
         };
         let connection = target.get_local_partial_md(&RegDescList::new(MemType::Dram)?, None)?;
-        Ok(Self { device: device.into(), agent, target, connection, peers: HashMap::new() })
+        Ok(Self { device: device.into(), agent, target, connection, peers, fabric: None })
     }
 
     /// The same agents, for another thread to register memory with. It knows no peers.
     pub fn share(&self) -> Self {
         let (agent, target) = (self.agent.clone(), self.target.clone());
         let (device, connection) = (self.device.clone(), self.connection.clone());
-        Self { device, agent, target, connection, peers: HashMap::new() }
+        let fabric = self.fabric.as_ref().map(Fabric::share);
+        Self { device, agent, target, connection, peers: HashMap::new(), fabric }
     }
 
     /// The agent to register memory with, given whether peers are to reach it.
@@ -117,6 +146,10 @@ impl Nixl {
     pub fn post(&mut self, link: LinkId, op: XferOp, pieces: &[Piece]) -> Result<Option<Posted>> {
         let first = pieces.first().ok_or_else(unreachable)?;
         let (here, there) = (first.here.0.device(), access(first.there.0)?);
+        if let Some(fabric) = &mut self.fabric {
+            let spans = pieces.iter().map(|piece| piece.over_fabric(op)).collect::<Result<_>>()?;
+            return Ok(Some(Posted::Fabric(fabric.writers.post(link, there, spans)?)));
+        }
         let list = |device| XferDescList::new(mem_type(device)).map_err(failed("list memory"));
         let (mut local, mut remote) = (list(here)?, list(there.device)?);
         let _current = first.here.0.gpu().map(Gpu::enter).transpose()?;
@@ -134,7 +167,7 @@ impl Nixl {
         let posted =
             self.agent.create_xfer_req(op, &local, &remote, name, None).and_then(|request| {
                 let complete = !self.agent.post_xfer_req(&request, None)?;
-                Ok(Posted { request, peer: name.clone(), complete })
+                Ok(Posted::Ucx { request, peer: name.clone(), complete })
             });
         peer.running += usize::from(posted.is_ok());
         peer.stale |= posted.is_err();
@@ -186,12 +219,18 @@ impl Nixl {
 
     /// Says whether the transfer is complete, at the far side too. Over TCP this also does the copying.
     pub fn poll(&self, posted: &Posted) -> Result<bool> {
-        let status =
-            || self.agent.get_xfer_status(&posted.request).map_err(failed("move the bytes"));
-        Ok(posted.complete || status()?.is_success())
+        match posted {
+            Posted::Ucx { request, complete, .. } => {
+                let status =
+                    || self.agent.get_xfer_status(request).map_err(failed("move the bytes"));
+                Ok(*complete || status()?.is_success())
+            }
+            Posted::Fabric(pending) => pending.has_landed(),
+        }
     }
 
-    pub fn finish(&mut self, Posted { request, peer: name, .. }: Posted, succeeded: bool) {
+    pub fn finish(&mut self, posted: Posted, succeeded: bool) {
+        let Posted::Ucx { request, peer: name, .. } = posted else { return };
         drop(request);
         if let Some(peer) = self.peers.get_mut(&name) {
             peer.running -= 1;
@@ -212,6 +251,7 @@ impl Nixl {
     }
 
     pub fn link_down(&mut self, link: LinkId) {
+        self.fabric.iter_mut().for_each(|fabric| fabric.writers.link_down(link));
         for peer in self.peers.values_mut() {
             peer.links.remove(&link);
         }

@@ -11,6 +11,7 @@ use kvferry::{DeviceStorage, Transport};
 use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 
+use super::fabric::setup;
 use super::nixl::{Nixl, Piece};
 use super::obstacle::obstacle;
 use super::ucx;
@@ -39,6 +40,10 @@ pub struct TrialArgs {
 
 /// Runs the trial for a GPU and an RDMA card's port.
 pub fn prove_gpudirect(gpu: u32, port: &str) -> Result<(), Fallback> {
+    // A lost peer's device segment is lent again under a new key, and the plugin may repeat the old one.
+    if setup::is_fabric(port) {
+        return Err(Cause::Transport.because("over EFA, a GPU's ring is in pinned host memory"));
+    }
     // The file that this process was started from may have been replaced by an upgrade.
     let mut command = Command::new("/proc/self/exe");
     let output = command.args(["gpu-trial", &gpu.to_string(), port]).stdin(Stdio::null()).output();

@@ -1,4 +1,4 @@
-//! UCX's settings. They go through the environment, since that overrides every other source and NIXL's
+//! The settings of UCX and libfabric. They go through the environment, since that overrides every other source and NIXL's
 //! own parameter cannot hold a comma.
 #![allow(unsafe_code)]
 
@@ -6,6 +6,9 @@ use std::env;
 use std::net::IpAddr;
 
 use kvferry::Transport;
+
+use super::devices;
+use super::fabric::setup;
 
 /// What UCX needs to move GPU memory, whatever the transport.
 ///
@@ -19,10 +22,28 @@ pub const FOR_GPUS: [(&str, &str); 2] = [
     ("UCX_RCACHE_ENABLE", "n"),
 ];
 
-/// Call this before NIXL is loaded, and before the process has a second thread.
+/// What keeps libfabric to the cards that were chosen. NIXL would otherwise fall back to its `tcp`.
+fn for_libfabric(ip: IpAddr) -> Vec<(&'static str, String)> {
+    let ports = setup::efa_ports();
+    if setup::is_under_test() {
+        tracing::warn!("rdma runs over libfabric's tcp provider, which is only for tests");
+        let interface = devices::interface_of(ip).unwrap_or_else(|_| "lo".into());
+        vec![("FI_PROVIDER", "tcp".into()), ("FI_TCP_IFACE", interface)]
+    } else if ports.is_empty() {
+        Vec::new()
+    } else {
+        let cards: Vec<_> = ports.iter().map(|port| devices::card(port)).collect();
+        vec![("FI_PROVIDER", "efa".into()), ("FI_EFA_IFACE", cards.join(","))]
+    }
+}
+
+/// Call this after the ports are chosen, before NIXL is loaded, and before the process has a second
+/// thread.
 pub(super) fn configure(transport: Transport, ip: IpAddr) {
+    let libfabric = if transport == Transport::Rdma { for_libfabric(ip) } else { Vec::new() };
     // What the promises rest on. NIXL refuses a list without cuda_copy where there is a GPU.
     let mut required = vec![("UCX_NET_DEVICES", None)];
+    required.extend(libfabric.iter().map(|(name, value)| (*name, Some(value.as_str()))));
     required.extend(FOR_GPUS.map(|(name, value)| (name, Some(value))));
     // A dead peer's GPU memory would stay mapped, and so allocated, until this agent exits.
     required.push(("UCX_CUDA_IPC_CACHE", Some("n")));
