@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # QEMU guests with Soft-RoCE: real verbs on a machine with no RDMA card. Source setup.sh first.
 #
-# A guest has one link, to the other guest, and sees this machine's /usr read-only. It is the proxy
-# command of an SSH connection over a serial port, so it opens no port here and ends with that ssh.
+# A guest has three links, each to the other guest alone: a plain one, and one for each of its two
+# cards. It sees this machine's /usr read-only. It is the proxy command of an SSH connection over a
+# serial port, so it opens no port here and ends with that ssh.
 
 GUEST_FILES=$CACHE/guest
 GUEST_MODULES=(virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay crc32_generic rdma_rxe sch_plug)
@@ -82,21 +83,26 @@ make_initramfs() {
 
 # qemu_command DIR NUMBER PROGRAMS: prints the command that runs a guest, with SSH on its standard streams.
 qemu_command() {
-  local run=$1 number=$2 programs=$3 qemu=$GUEST_FILES/root share listens=off
+  local run=$1 number=$2 programs=$3 qemu=$GUEST_FILES/root share link listens=off
   ((number == 1)) && listens=on
   local command=(
     setpriv --pdeathsig KILL nice env
     LD_LIBRARY_PATH="$qemu/usr/lib/x86_64-linux-gnu" QEMU_MODULE_DIR="$qemu/usr/lib/x86_64-linux-gnu/qemu"
     "$qemu/usr/bin/qemu-system-x86_64" -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios"
+    # No KVM: inside some virtual machines it opens, and its guests never boot.
     # UCX needs SSE4.1, which QEMU's default processor lacks.
     -nodefaults -display none -no-reboot -machine q35 -accel tcg -cpu max -smp 1 -m 2048
     -kernel "$GUEST_FILES/vmlinuz" -initrd "$run/initrd"
     -append "console=ttyS0 quiet panic=-1 mitigations=off number=$number"
-    -serial "file:$run/console$number"
+    -serial "file:$run/console$number" -monitor "unix:$run/monitor$number,server=on,wait=off"
     -device virtio-serial -chardev "stdio,id=ssh,signal=off" -device "virtserialport,chardev=ssh"
-    -netdev "stream,id=link,server=$listens,addr.type=unix,addr.path=$run/link"
-    -device "virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0$number"
   )
+  for link in 0 1 2; do
+    command+=(
+      -netdev "stream,id=eth$link,server=$listens,addr.type=unix,addr.path=$run/link$link"
+      -device "virtio-net-pci,netdev=eth$link,romfile=,mac=52:54:00:00:0$link:0$number"
+    )
+  done
   for share in usr:/usr "packages:$qemu" "programs:$programs" "nixl:$CACHE/nixl"; do
     command+=(-virtfs "local,mount_tag=${share%%:*},path=${share#*:},readonly=on,security_model=none,multidevs=remap")
   done
@@ -105,8 +111,9 @@ qemu_command() {
 
 # boot_guests DIR PROGRAMS: starts two guests as background jobs, with the folder PROGRAMS at
 # /opt/kvferry. `ssh -F DIR/ssh_config HOST` then reaches 10.77.0.1 and 10.77.0.2, and nothing else.
+# Tests pull cables through QEMU's monitors, at DIR/monitor1 and DIR/monitor2.
 boot_guests() {
-  local run=$1 programs=$2 number masters=()
+  local run=$1 programs=$2 number link masters=()
   make_initramfs "$run"
   mkdir -p "$programs/nixl"
   cat >"$run/ssh_config" <<END
@@ -122,8 +129,10 @@ END
     qemu_command "$run" "$number" "$programs" >"$run/qemu$number"
     setpriv --pdeathsig TERM ssh -F "$run/ssh_config" -MN -o ProxyCommand="sh $run/qemu$number" "10.77.0.$number" &
     masters[number]=$!
-    # The second guest plugs into the first one's socket.
-    await_guest "$run" "$number" $! "$run/link"
+    # The second guest plugs into the first one's sockets.
+    for link in 0 1 2; do
+      await_guest "$run" "$number" $! "$run/link$link"
+    done
   done
   for number in 1 2; do
     await_guest "$run" "$number" "${masters[number]}" "$run/10.77.0.$number"

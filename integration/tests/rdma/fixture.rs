@@ -1,14 +1,17 @@
 //! Two nodes with RDMA devices, each with an agent and a worker.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{ChildStdin, ChildStdout};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
+use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
 use kvferry_integration::{
-    Agent, AgentCommand, Geometry, Identity, Memory, Node, Pool, Process, Pulled, Sequence, Worker,
+    Agent, AgentCommand, Geometry, Identity, Memory, Node, Offer, OfferArgs, Pool, Process, Pull,
+    Pulled, Sequence, Worker,
 };
 use parking_lot::Mutex;
 
@@ -26,6 +29,13 @@ pub static NODES: LazyLock<[Node; 2]> = LazyLock::new(|| {
         node
     })
 });
+
+/// A shell on each of [`NODES`].
+pub static SHELLS: LazyLock<[OpenShell; 2]> =
+    LazyLock::new(|| NODES.each_ref().map(OpenShell::start));
+
+/// Agents that a test has left to the next, by their `--path`.
+static IDLE: Mutex<BTreeMap<&str, [Agent; 2]>> = Mutex::new(BTreeMap::new());
 
 /// An agent with no variables at all, which dies when its SSH session ends.
 pub fn agent(node: &Node, identity: &Identity, transport: &str) -> AgentCommand {
@@ -54,37 +64,55 @@ pub struct Pair {
     pub sink: Pool,
     pub prefill: Agent,
     pub decode: Agent,
-    shell: OpenShell,
 }
 
 impl Pair {
-    /// Runs a test on new workers, and agents with `--transport rdma` and this `--path`. An emulated guest
-    /// takes many seconds to start an agent, so a test that passes leaves its agents to the next.
+    /// Runs a test on new workers, and agents with `--transport rdma` and this `--path`. On the guests
+    /// they keep to the first card. An emulated guest takes many seconds to start an agent, so a test
+    /// that passes leaves its agents to the next.
     pub fn run(path: &'static str, geometry: &Geometry, test: impl FnOnce(&mut Self)) {
-        static IDLE: Mutex<BTreeMap<&str, [Agent; 2]>> = Mutex::new(BTreeMap::new());
-
         let idle = IDLE.lock().remove(path);
         let agents = idle.unwrap_or_else(|| {
-            let (identity, args) = (Identity::create(), format!("--path {path}"));
-            on_both(&NODES, |node| agent(node, &identity, "rdma").args(&args).start())
+            let on_guests = NODES[0].output("test -e /sys/class/infiniband/rxe0").status.success();
+            let cards = if on_guests { "--rdma-devices rxe0" } else { "" };
+            start_agents([&*format!("--path {path} {cards}"); 2])
         });
-        let [source, sink] = on_both(&agents, |agent| Worker::start(agent).register(geometry));
-        let [prefill, decode] = agents;
-        let mut pair = Self { source, sink, prefill, decode, shell: OpenShell::start(&NODES[0]) };
+        let mut pair = Self::with(agents, geometry);
         test(&mut pair);
         pair.wait_idle();
         IDLE.lock().insert(path, [pair.prefill, pair.decode]);
     }
 
-    /// OpenShell a process on prefill's node, within milliseconds.
-    pub fn signal_prefill(&self, signal: &str, process: &Process) {
-        self.at_prefill(&format!("kill -{signal} {}", process.pid()));
+    /// New agents with `--transport rdma` and these arguments, and no others to disturb the cards' counters.
+    pub fn alone(args: [&str; 2], geometry: &Geometry) -> Self {
+        IDLE.lock().clear();
+        Self::with(start_agents(args), geometry)
     }
 
-    /// Runs a command that prints nothing on prefill's node, within milliseconds.
-    #[track_caller]
-    pub fn at_prefill(&self, command: &str) {
-        self.shell.run(command);
+    fn with(agents: [Agent; 2], geometry: &Geometry) -> Self {
+        LazyLock::force(&SHELLS);
+        let [source, sink] = on_both(&agents, |agent| Worker::start(agent).register(geometry));
+        let [prefill, decode] = agents;
+        Self { source, sink, prefill, decode }
+    }
+
+    /// Signals a process on prefill's node, within milliseconds.
+    pub fn signal_prefill(&self, signal: &str, process: &Process) {
+        SHELLS[0].run(&format!("kill -{signal} {}", process.pid()));
+    }
+
+    /// Starts a pull that has its first layer, is moving the next two, and cannot have its last yet.
+    pub fn start_streaming(&self) -> (Offer, Pull, Sequence) {
+        let (sent, received) = sequences(&self.source, &self.sink);
+        self.source.fill(&sent);
+        self.sink.write_canaries(&received.blocks);
+        let lease = Some(Duration::from_secs(600));
+        let args = OfferArgs { streamed: true, lease, ..OfferArgs::default() };
+        let offer = self.source.offer_with(&sent, args).unwrap();
+        let pull = self.sink.pull([&offer.ticket], &received);
+        offer.advance(None, Some(3));
+        pull.wait_layers(1).unwrap();
+        (offer, pull, received)
     }
 
     /// Moves a new sequence, and checks every byte, the path and the transport.
@@ -122,6 +150,11 @@ impl Pair {
     }
 }
 
+fn start_agents(args: [&str; 2]) -> [Agent; 2] {
+    let identity = Identity::create();
+    on_both(&[0, 1], |&side| agent(&NODES[side], &identity, "rdma").args(args[side]).start())
+}
+
 fn on_both<T: Sync, R: Send>(sides: &[T; 2], work: impl Fn(&T) -> R + Sync) -> [R; 2] {
     std::thread::scope(|scope| {
         let threads = sides.each_ref().map(|side| scope.spawn(|| work(side)));
@@ -131,22 +164,68 @@ fn on_both<T: Sync, R: Send>(sides: &[T; 2], work: impl Fn(&T) -> R + Sync) -> [
 
 /// A shell that stays open. A new session on an emulated guest can take a second, and a peer is given
 /// up after three.
-struct OpenShell {
-    pipes: Mutex<(ChildStdin, ChildStdout)>,
+pub struct OpenShell {
+    pipes: Mutex<(ChildStdin, BufReader<ChildStdout>)>,
     _shell: Process,
 }
 
 impl OpenShell {
     fn start(node: &Node) -> Self {
-        let shell = Process::start(node, "a shell", "sh -e");
-        Self { pipes: Mutex::new(shell.take_pipes()), _shell: shell }
+        let shell = Process::start(node, "a shell", "sh");
+        let (input, output) = shell.take_pipes();
+        Self { pipes: Mutex::new((input, BufReader::new(output))), _shell: shell }
+    }
+
+    /// Runs a command that must succeed, within milliseconds, and returns what it printed as one line.
+    #[track_caller]
+    pub fn run(&self, command: &str) -> String {
+        self.try_run(command).unwrap_or_else(|said| panic!("`{command}` failed: {said}"))
+    }
+
+    pub fn try_run(&self, command: &str) -> Result<String, String> {
+        let ((input, output), mut line) = (&mut *self.pipes.lock(), String::new());
+        writeln!(input, "said=$({{ {command}; }} 2>&1); echo $? $said").expect("the shell runs");
+        output.read_line(&mut line).expect("the shell answers");
+        line.strip_prefix('0').map(|said| said.trim().into()).ok_or(line)
+    }
+}
+
+/// The memory of an agent's receive segments, kept after the agent has let go of them.
+pub struct Segments<'a> {
+    agent: &'a Agent,
+    holders: Vec<Process>,
+}
+
+impl<'a> Segments<'a> {
+    const BYTES: usize = SEGMENT_SLOTS * HOST_SLOT_BYTES;
+
+    /// Keeps those that the agent has now.
+    pub fn keep(agent: &'a Agent) -> Self {
+        let (node, pid, len) = (agent.node(), agent.pid(), Self::BYTES);
+        let found = node.run(&format!("find -L /proc/{pid}/fd -maxdepth 1 -size {len}c"));
+        assert!(!found.is_empty(), "the agent has no segment of {len} bytes");
+        let hold = |file| Process::start(node, "a holder", &format!("cat 3<{file}"));
+        Self { agent, holders: found.lines().map(hold).collect() }
+    }
+
+    /// Fills them with zeros, so that even a repeat of an earlier write shows. None may be in use.
+    pub fn wipe(&self) {
+        for file in self.files() {
+            let wipe = format!("dd if=/dev/zero of={file} bs={} count=1 conv=notrunc", Self::BYTES);
+            self.agent.node().run(&wipe);
+        }
     }
 
     #[track_caller]
-    fn run(&self, command: &str) {
-        let (input, output) = &mut *self.pipes.lock();
-        input.write_all(format!("{command}; echo\n").as_bytes()).expect("the shell runs");
-        assert!(output.read_exact(&mut [0]).is_ok(), "`{command}` failed");
+    pub fn assert_wiped(&self) {
+        for file in self.files() {
+            let written = self.agent.node().run(&format!(r"tr -d '\0' <{file} | wc -c"));
+            assert_eq!(written, "0", "bytes of a late write have landed");
+        }
+    }
+
+    fn files(&self) -> impl Iterator<Item = String> {
+        self.holders.iter().map(|holder| format!("/proc/{}/fd/3", holder.pid()))
     }
 }
 

@@ -4,10 +4,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use kvferry::{ErrorKind, Remedy};
-use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
-use kvferry_integration::{Agent, Geometry, Layout, Offer, OfferArgs, Process, Pull, Sequence};
+use kvferry_integration::{Geometry, Layout};
 
-use crate::fixture::{Pair, sequences, until_in_time};
+use crate::cards::CARDS;
+use crate::fixture::{Pair, Segments, until_in_time};
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
@@ -23,7 +23,7 @@ fn unequal_geometries_are_staged() {
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_canary_survives_a_cancel_against_a_frozen_sender() {
     Pair::run("auto", &Geometry::default(), |pair| {
-        let (offer, pull, received) = start_streaming(pair);
+        let (offer, pull, received) = pair.start_streaming();
         pair.signal_prefill("STOP", &pair.prefill);
         offer.advance(None, None);
         pull.cancel();
@@ -44,16 +44,10 @@ fn a_canary_survives_a_cancel_against_a_frozen_sender() {
 #[ignore = "needs two nodes with Soft-RoCE: run scripts/test-rdma"]
 fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
     Pair::run("auto", &Geometry::default(), |pair| {
-        let plug = |verb: &str| pair.at_prefill(&format!("tc qdisc {verb}"));
-        // The link's counter, since the device counts nothing after the first packet that it refuses.
-        let counter = "cat /sys/class/net/eth0/statistics/rx_bytes";
-        let arrived = || pair.decode.node().run(counter).parse::<u64>().unwrap();
         until_in_time(|| {
-            let segment = Segment::keep(&pair.decode);
-            plug("add dev eth0 root plug limit 100000000");
-            plug("change dev eth0 root plug release_indefinite");
-            let (offer, pull, received) = start_streaming(pair);
-            plug("change dev eth0 root plug block");
+            let segments = Segments::keep(&pair.decode);
+            let (offer, pull, received) = pair.start_streaming();
+            let held = CARDS[0].hold();
             offer.advance(None, None);
             sleep(Duration::from_millis(300));
             pair.signal_prefill("STOP", &pair.prefill);
@@ -61,20 +55,18 @@ fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
             pair.decode.wait_idle();
             pair.sink.write_canaries(&received.blocks);
 
-            let (contents, before) = (segment.checksum(), arrived());
-            plug("change dev eth0 root plug release_indefinite");
+            segments.wipe();
+            let late = held.release();
             pair.prefill.thaw();
             offer.wait();
             pair.wait_idle();
-            plug("del dev eth0 root");
-            let late = arrived() - before;
             println!("{late} bytes came late");
-            assert_eq!(segment.checksum(), contents, "a late write landed");
+            segments.assert_wiped();
             pair.sink.assert_untouched();
 
             pair.source.wait_registered();
             pair.assert_serves("staged");
-            // Far more than the agents' control messages.
+            // Far more than the cards' own messages.
             (late >= 64 << 10).then_some(()).ok_or(format!("only {late} bytes were held up"))
         });
     });
@@ -84,7 +76,7 @@ fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_killed_sender_fails_the_pull_and_serves_again_once_restarted() {
     Pair::run("auto", &Geometry::default(), |pair| {
-        let (offer, pull, _) = start_streaming(pair);
+        let (offer, pull, _) = pair.start_streaming();
         pair.prefill.kill();
         let error = pull.wait().unwrap_err();
         assert_eq!(error.remedy(), Remedy::Retry, "{error}");
@@ -101,7 +93,7 @@ fn a_killed_sender_fails_the_pull_and_serves_again_once_restarted() {
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
 fn a_sender_outlives_a_killed_receiver_and_serves_it_again_once_restarted() {
     Pair::run("auto", &Geometry::default(), |pair| {
-        let (offer, pull, received) = start_streaming(pair);
+        let (offer, pull, received) = pair.start_streaming();
         pair.decode.kill();
         offer.advance(None, None);
         assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::AgentUnavailable);
@@ -113,37 +105,4 @@ fn a_sender_outlives_a_killed_receiver_and_serves_it_again_once_restarted() {
         pair.sink.pull([&offer.ticket], &received).wait().unwrap();
         pair.sink.assert_holds_only(&received);
     });
-}
-
-/// Starts a pull that has its first layer, is moving the next two, and cannot have its last yet.
-fn start_streaming(pair: &Pair) -> (Offer, Pull, Sequence) {
-    let (sent, received) = sequences(&pair.source, &pair.sink);
-    pair.source.fill(&sent);
-    pair.sink.write_canaries(&received.blocks);
-    let lease = Some(Duration::from_secs(600));
-    let args = OfferArgs { streamed: true, lease, ..OfferArgs::default() };
-    let offer = pair.source.offer_with(&sent, args).unwrap();
-    let pull = pair.sink.pull([&offer.ticket], &received);
-    offer.advance(None, Some(3));
-    pull.wait_layers(1).unwrap();
-    (offer, pull, received)
-}
-
-/// The memory of an agent's only receive segment, kept after the agent has let go of it.
-struct Segment<'a> {
-    agent: &'a Agent,
-    holder: Process,
-}
-
-impl<'a> Segment<'a> {
-    fn keep(agent: &'a Agent) -> Self {
-        let (pid, len) = (agent.pid(), SEGMENT_SLOTS * HOST_SLOT_BYTES);
-        let found = agent.node().run(&format!("find -L /proc/{pid}/fd -maxdepth 1 -size {len}c"));
-        assert_eq!(found.lines().count(), 1, "the agent's segments are {found:?}");
-        Self { agent, holder: Process::start(agent.node(), "a holder", &format!("cat 3<{found}")) }
-    }
-
-    fn checksum(&self) -> String {
-        self.agent.node().run(&format!("cksum /proc/{}/fd/3", self.holder.pid()))
-    }
 }

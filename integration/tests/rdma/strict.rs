@@ -2,10 +2,10 @@
 
 use kvferry_integration::{Agent, Identity, Node};
 
+use crate::cards::VERBS_MTU;
 use crate::fixture::{NODES, Pair, agent, direct_pool};
 
-/// The largest payloads of an RDMA packet and of a jumbo frame.
-const VERBS_MTU: u64 = 4096;
+/// The largest payload of a jumbo frame.
 const TCP_MTU: u64 = 9000;
 
 /// Packets that the node's RDMA devices have received. Soft-RoCE has its own name for the counter.
