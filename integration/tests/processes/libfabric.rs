@@ -97,7 +97,7 @@ fn a_sender_frozen_in_mid_write_spoils_nothing_when_it_thaws() {
     pair.decode().wait_idle();
     pair.sink.write_canaries(&halfway.received.blocks);
     pair.prefill().thaw();
-    halfway.offer.wait();
+    halfway.offer.revoke();
     pair.wait_idle();
     pair.sink.assert_untouched();
     wait_until_it_serves(&pair);

@@ -58,7 +58,7 @@ fn on_soft_roce_a_late_write_to_a_retired_segment_is_refused() {
             segments.wipe();
             let late = held.release();
             pair.prefill.thaw();
-            offer.wait();
+            offer.revoke();
             pair.wait_idle();
             println!("{late} bytes came late");
             segments.assert_wiped();
