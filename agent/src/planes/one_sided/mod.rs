@@ -4,6 +4,7 @@
 //! [tries](scout) its way to peers. An agent with no NIXL has the first two, for no card.
 
 pub mod devices;
+mod fabric;
 mod front_end;
 mod gpus;
 mod keeper;
@@ -148,7 +149,9 @@ impl OneSided {
             }
             near.into_iter().map(|index| CardId(index as u64)).collect()
         };
-        Some(Hardware { cards, locator: Box::new(locator), has_keys: true })
+        // Over libfabric, an old key works again once its memory has been registered anew.
+        let has_keys = !cards.iter().any(|card| devices::is_fabric(&card.name));
+        Some(Hardware { cards, locator: Box::new(locator), has_keys })
     }
 
     /// Gives each card's thread its state machine.

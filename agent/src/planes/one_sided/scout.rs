@@ -11,6 +11,7 @@ use kvferry_core::wire::SegmentId;
 use nixl_sys::XferOp;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::devices;
 use super::nixl::{Nixl, Piece, Posted};
 use crate::planes::buffer::{Buffer, Storage};
 use crate::planes::plane::Done;
@@ -58,6 +59,13 @@ pub(super) fn run(
             },
         };
         for trial in next.into_iter().chain(trials.try_iter()) {
+            if transport == Transport::Rdma && !devices::is_active(device) {
+                report(
+                    &trial,
+                    Err(ErrorKind::Transport.because(format!("the port {device} is down"))),
+                );
+                continue;
+            }
             match tools.take().map_or_else(|| start(device, transport), Ok) {
                 Ok(started) => {
                     tools = Some(started);
