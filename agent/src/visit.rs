@@ -1,15 +1,15 @@
 //! A command's connection to a running agent, which does not count as a worker.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use kvferry_core::limits::SILENCE;
+use kvferry_core::limits::{FRAME_BYTES, SILENCE};
 use kvferry_core::wire::Hello;
-use kvferry_core::wire::codec::{Frames, push_frame};
+use kvferry_core::wire::codec::{decode, push_frame};
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{ToAgent, ToWorker};
 use nix::sys::socket::{getsockopt, sockopt};
@@ -18,12 +18,13 @@ use serde::de::DeserializeOwned;
 
 /// A peer that is alive has its pattern ready in well under a second.
 const PROBE_WAIT: Duration = Duration::from_secs(30);
+/// The status of an agent with rails to hundreds of peers is longer than any other frame may be.
+const ANSWER_BYTES: usize = 8 * FRAME_BYTES;
 
 /// A connection that asks one question.
 pub struct Visit {
     socket: PathBuf,
     stream: UnixStream,
-    frames: Frames,
 }
 
 impl Visit {
@@ -35,7 +36,7 @@ impl Visit {
             )
         })?;
         stream.set_read_timeout(Some(SILENCE))?;
-        Ok(Self { socket: socket.into(), stream, frames: Frames::default() })
+        Ok(Self { socket: socket.into(), stream })
     }
 
     /// The agent's process, unless that is in another PID namespace.
@@ -95,14 +96,41 @@ impl Visit {
     }
 
     fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        loop {
-            if let Some(message) = self.frames.pop()? {
-                return Ok(message);
+        let mut header = [0; 4];
+        self.read(&mut header)?;
+        let len = u32::from_le_bytes(header) as usize;
+        ensure!(
+            len <= ANSWER_BYTES,
+            "an answer of {len} bytes is past the limit of {ANSWER_BYTES}"
+        );
+        let mut frame = vec![0; len];
+        self.read(&mut frame)?;
+        Ok(decode(&frame)?)
+    }
+
+    fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
+        match self.stream.read_exact(bytes) {
+            Err(cause) if cause.kind() == ErrorKind::UnexpectedEof => {
+                bail!("it closed the connection")
             }
-            let mut bytes = [0; 16 << 10];
-            let len = self.stream.read(&mut bytes).context("it is frozen or overloaded")?;
-            ensure!(len > 0, "it closed the connection");
-            self.frames.extend(&bytes[..len]);
+            outcome => outcome.context("it is frozen or overloaded"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_may_be_longer_than_an_ordinary_frame() {
+        let (status, mut answer) = ("x".repeat(3 * FRAME_BYTES), Vec::new());
+        push_frame(&Hello::default(), &mut answer);
+        push_frame(&ToWorker::Status(status.clone()), &mut answer);
+        let (stream, agent) = UnixStream::pair().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| (&agent).write_all(&answer).unwrap());
+            assert!(Visit { socket: PathBuf::new(), stream }.status().unwrap() == status);
+        });
     }
 }

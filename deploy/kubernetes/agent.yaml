@@ -42,7 +42,7 @@ spec:
             # Shows the agent every GPU without taking one from the workers.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:
-            # The nodes' firewall must pass both: UDP for control and quic, and TCP for tls and plain.
+            # The nodes' firewall must pass both: UDP for control and quic, and TCP for tls, plain and rdma's rails.
             - {name: peers, containerPort: 7470, protocol: UDP}
             - {name: peers-tcp, containerPort: 7470, protocol: TCP}
             - {name: metrics, containerPort: 9470}

@@ -1,5 +1,6 @@
 //! `kvferry status`: what a running agent holds and moves.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -10,12 +11,13 @@ use comfy_table::{Table, presets};
 use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
 use crate::protocol::negotiation::{StepDown, spell};
-use crate::protocol::{Status, Traffic};
+use crate::protocol::{CardStatus, PeerStatus, RailDirection, Status, Traffic};
 use crate::visit::Visit;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const RAILS_IN_A_LINE: usize = 4;
 
-/// Show a running agent's transfers, workers and peers
+/// Show a running agent's transfers, workers, cards, peers and rails
 #[derive(Debug, clap::Args)]
 pub struct StatusArgs {
     /// The agent's socket [default: as for `kvferry agent`]
@@ -58,7 +60,7 @@ pub fn fetch_json(socket: &Path) -> Result<String> {
 
 fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
     let size = |bytes| ByteSize(bytes).display().si().to_string();
-    let moved = |of: fn(&Status) -> u64| {
+    let moved = |of: &dyn Fn(&Status) -> u64| {
         let rate = last.map(|(before, then)| {
             let rate = of(status).saturating_sub(of(before)) as f64 / then.elapsed().as_secs_f64();
             format!(" ({}/s)", size(rate as u64))
@@ -74,8 +76,8 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
          rings: {}; {slots_in_use} slots in use, {lent_segments} segments lent, {quarantined_segments} quarantined\n",
         spell(status.all_transports()),
         if status.draining { ", draining" } else { "" },
-        moved(|status| status.bytes_sent),
-        moved(|status| status.bytes_received),
+        moved(&|status| status.bytes_sent),
+        moved(&|status| status.bytes_received),
         size(status.ring_bytes),
     );
     text.extend(status.stepped_down.iter().map(|step| step_down("this agent", step)));
@@ -113,9 +115,40 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
     let steps = status.peer_details.iter().filter_map(|peer| {
         Some(step_down(&format!("the link to {}", peer.address), peer.stepped_down.as_ref()?))
     });
-    text + &table(&["worker", "pools", "offers", "pulls", "rings"], workers)
-        + &table(&["peer", "sent", "received", "transport"], peers)
-        + &steps.collect::<String>()
+    let cards = status.cards.iter().enumerate().map(|(index, card)| {
+        let bytes = |of: fn(&CardStatus) -> u64| moved(&|it| it.cards.get(index).map_or(0, of));
+        let (sent, received) = (bytes(|card| card.bytes_sent), bytes(|card| card.bytes_received));
+        vec![card.name.clone(), card.state.name().into(), sent, received, card.errors.to_string()]
+    });
+    let rails: Vec<_> = status.peer_details.iter().flat_map(rail_rows).collect();
+
+    text += &table(&["worker", "pools", "offers", "pulls", "rings"], workers);
+    if !status.cards.is_empty() {
+        text += &table(&["card", "state", "sent", "received", "errors"], cards);
+    }
+    text += &table(&["peer", "sent", "received", "transport"], peers);
+    text.extend(steps);
+    if !rails.is_empty() {
+        text += &table(&["peer", "state", "rails (this node's card first)"], rails.into_iter());
+    }
+    text
+}
+
+/// A row for each state and direction. The arrow shows which way the bytes go.
+fn rail_rows(peer: &PeerStatus) -> Vec<Vec<String>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for rail in &peer.rails {
+        let arrow = if rail.direction == RailDirection::Sending { "->" } else { "<-" };
+        let pair = format!("{} {arrow} {}", rail.card, rail.peer_card);
+        let group = groups.entry((rail.state, rail.direction)).or_default();
+        group.push(pair.replace(char::is_control, " "));
+    }
+    let rows = groups.into_iter().map(|((state, _), mut pairs)| {
+        pairs.sort();
+        let lines: Vec<_> = pairs.chunks(RAILS_IN_A_LINE).map(|line| line.join(", ")).collect();
+        vec![peer.address.to_string(), state.name().into(), lines.join("\n")]
+    });
+    rows.collect()
 }
 
 /// The reason can be a peer's words.

@@ -37,7 +37,7 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// Address for other agents: UDP, and TCP too for tls and plain; port 0 picks a free one [default: 127.0.0.1:7470]
+    /// Address for other agents: UDP, and TCP too unless --transport is quic; port 0 picks a free one [default: 127.0.0.1:7470]
     #[arg(long, env = "KVFERRY_LISTEN", value_name = "IP:PORT", value_parser = values::socket_addr)]
     pub listen: Option<SocketAddr>,
 
@@ -75,7 +75,7 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_ALLOW_PEERS", value_name = "CIDR,...", value_delimiter = ',', value_parser = values::network)]
     pub allow_peers: Option<Vec<IpNet>>,
 
-    /// RDMA devices to use, such as mlx5_0 [default: all usable ones]
+    /// RDMA cards to use, such as mlx5_0, or mlx5_0:2 for one port; each must work at start [default: all usable ones but a front-end card]
     #[arg(long, env = "KVFERRY_RDMA_DEVICES", value_name = "NAME,...", value_delimiter = ',', value_parser = values::device)]
     pub rdma_devices: Option<Vec<String>>,
 
@@ -113,7 +113,7 @@ pub struct AgentArgs {
 pub struct Config {
     /// The Unix socket for local workers.
     pub socket: PathBuf,
-    /// The address that QUIC binds, and TCP too for `tls` and `plain`. Its port may be 0.
+    /// The address that QUIC binds, and TCP too unless `quic` is the only transport. Its port may be 0.
     pub listen: SocketAddr,
     /// What tickets carry in place of the bound address. Always set when `listen` is a wildcard.
     pub advertise: Option<Advertise>,

@@ -28,7 +28,7 @@ pub enum TransportChoice {
     /// For each peer, the first of rdma, tls and quic that both have and that works
     #[default]
     Auto,
-    /// NIXL over RDMA verbs; refuses to start without a device
+    /// NIXL over InfiniBand, RoCE or EFA; refuses to start without a usable card
     Rdma,
     /// NIXL over TCP; unauthenticated, so for trusted networks only
     Tcp,

@@ -6,21 +6,24 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use kvferry::{ErrorKind, Transport};
+use kvferry::{ErrorKind, PullStats, Transport};
 use serde::Serialize;
 
 use super::Finding;
 use super::Level::{Failure, Note, Warning};
+use super::cards::Survey;
 use crate::identity::Identity;
 use crate::probe;
-use crate::protocol::Status;
 use crate::protocol::negotiation::{StepDown, spell};
+use crate::protocol::{RailStatus, Status};
 use crate::visit::Visit;
 
 /// cert-manager renews a 90-day certificate with 30 days left, so one with fewer than this was missed.
 const EXPIRY_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
 const REISSUE: &str = "issue a new one with `kvferry certs DIR --authority CLUSTER_DIR`, and copy it \
                        over the old files; a running agent takes it up";
+/// Between two probes of one peer, which leaves it time to serve those of others.
+const PROBE_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Running {
     pub status: Status,
@@ -44,6 +47,8 @@ pub(super) struct VerifiedPull {
     bytes: u64,
     seconds: f64,
     gb_per_s: f64,
+    /// Those that have carried some of the probes.
+    rails: Vec<RailStatus>,
 }
 
 pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
@@ -104,16 +109,23 @@ fn expiry(check: &'static str, whose: &str, end: SystemTime) -> Finding {
     }
 }
 
-pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<VerifiedPull>) {
-    let stats = match probe::pull(socket, address) {
-        Ok(stats) => stats,
+/// `before` is the local agent's status.
+pub(super) fn try_peer(
+    socket: &Path,
+    address: SocketAddr,
+    before: &Status,
+) -> (Vec<Finding>, Option<VerifiedPull>) {
+    let mut survey = Survey::new(address, before);
+    let (stats, after) = match probe_all_rails(socket, address, &mut survey) {
+        Ok(outcome) => outcome,
         Err(error) => {
             let remedy = remedy(error.downcast_ref().map(kvferry::Error::kind));
             let detail = format!("no transfer from {address}: {error:#}");
-            return (Finding::new(Failure, "peer", detail, remedy), None);
+            return (vec![Finding::new(Failure, "peer", detail, remedy)], None);
         }
     };
-    let kvferry::PullStats { bytes, transport, path, elapsed, .. } = stats;
+    let rails = (uses_cards(&stats) && !after.cards.is_empty()).then(|| survey.finding());
+    let PullStats { bytes, transport, path, elapsed, .. } = stats;
     let (seconds, size) = (elapsed.as_secs_f64(), ByteSize(bytes).display().si());
     let gb_per_s = bytes as f64 / seconds / 1e9;
     let finding = if path == kvferry::Path::Local {
@@ -122,7 +134,7 @@ pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<V
     } else {
         let speed = format!("{gb_per_s:.2} GB/s over {transport}");
         let detail = format!("pulled {size} from {address} at {speed}, every byte verified");
-        match step_down(socket, address) {
+        match step_down(after, address) {
             None => Finding::ok("peer", detail),
             Some(StepDown { from, why }) => {
                 let detail = format!("{detail}, but only by stepping down from {from}: {why}");
@@ -134,17 +146,36 @@ pub(super) fn try_peer(socket: &Path, address: SocketAddr) -> (Finding, Option<V
             }
         }
     };
-    let path = path.to_string();
-    (
-        finding,
-        Some(VerifiedPull { address, verified: true, transport, path, bytes, seconds, gb_per_s }),
-    )
+    let findings = [finding].into_iter().chain(rails).collect();
+    let (verified, path, rails) = (true, path.to_string(), survey.reaching);
+    let pull = VerifiedPull { address, verified, transport, path, bytes, seconds, gb_per_s, rails };
+    (findings, Some(pull))
+}
+
+/// Returns the last probe, and the local agent's status after it.
+fn probe_all_rails(
+    socket: &Path,
+    peer: SocketAddr,
+    survey: &mut Survey,
+) -> Result<(PullStats, Status)> {
+    loop {
+        let stats = probe::pull(socket, peer)?;
+        let status = Running::find(socket)?.status;
+        if !(uses_cards(&stats) && survey.look(&status)) {
+            return Ok((stats, status));
+        }
+        std::thread::sleep(PROBE_PAUSE);
+    }
+}
+
+fn uses_cards(stats: &PullStats) -> bool {
+    stats.path != kvferry::Path::Local
+        && matches!(stats.transport, Transport::Rdma | Transport::Tcp)
 }
 
 /// Why the agent does not pull from `peer` over the best transport that both have, if it does not.
-fn step_down(socket: &Path, peer: SocketAddr) -> Option<StepDown> {
-    let peers = Running::find(socket).ok()?.status.peer_details;
-    peers.into_iter().find(|it| it.address == peer)?.stepped_down
+fn step_down(status: Status, peer: SocketAddr) -> Option<StepDown> {
+    status.peer_details.into_iter().find(|it| it.address == peer)?.stepped_down
 }
 
 fn remedy(kind: Option<ErrorKind>) -> &'static str {

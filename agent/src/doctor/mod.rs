@@ -1,6 +1,7 @@
 //! `kvferry doctor`: what stands between this node and a fast transfer, and what to do about it.
 
 mod agent;
+mod cards;
 mod gpus;
 mod machine;
 
@@ -23,7 +24,7 @@ const START_WAIT: Duration = Duration::from_secs(5);
 /// Check this node and its agent, and say how to mend what is wrong
 #[derive(Debug, clap::Args)]
 pub struct DoctorArgs {
-    /// Also pull a test pattern from this agent, through the local one, and check every byte
+    /// Also pull a test pattern from this agent, through the local one, check every byte, and show which rails carried it
     #[arg(long, value_name = "IP:PORT", value_parser = config::socket_addr)]
     peer: Option<SocketAddr>,
 
@@ -88,16 +89,18 @@ pub fn run(args: DoctorArgs) -> Result<()> {
     }
     let running = Running::find(&socket);
     let mut findings = Machine::inspect(running.as_ref().ok()).findings();
+    findings.extend(running.iter().filter_map(|running| cards::finding(&running.status)));
     findings.extend(gpus::findings(running.as_ref().ok().map(|running| &running.status)));
     findings.extend(agent::certificates(args.identity.as_deref(), running.as_ref().ok()));
     findings.push(agent::state(&running, args.peer.is_some()));
-    let tried = args.peer.filter(|_| running.is_ok()).map(|peer| agent::try_peer(&socket, peer));
-    let (finding, peer) = tried.unzip();
-    findings.extend(finding);
+    let tried = args.peer.zip(running.ok());
+    let tried = tried.map(|(peer, running)| agent::try_peer(&socket, peer, &running.status));
+    let (of_peer, peer) = tried.unwrap_or_default();
+    findings.extend(of_peer);
 
     let failed = findings.iter().filter(|finding| finding.level == Level::Failure);
     let failed: Vec<_> = failed.map(|finding| finding.check).collect();
-    let report = Diagnosis { ok: failed.is_empty(), findings, peer: peer.flatten() };
+    let report = Diagnosis { ok: failed.is_empty(), findings, peer };
     let text = match args.json {
         true => serde_json::to_string_pretty(&report)? + "\n",
         false => report.findings.iter().map(line).collect(),

@@ -9,9 +9,9 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
 use super::{Snapshot, Tally};
-use crate::protocol::{Location, Status};
+use crate::protocol::{CardState, Location, Status};
 
-/// Every value is an address, a number or a name of ours, so none needs escaping.
+/// The encoder escapes the values, of which only a card's name is not ours.
 type Labels = Vec<(&'static str, String)>;
 
 pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
@@ -20,6 +20,8 @@ pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     rings(&mut registry, status);
     counters(&mut registry, tally);
     transports(&mut registry, status, tally);
+    cards(&mut registry, status);
+    rails(&mut registry, status, tally);
     let help = "Time from the call of a successful pull to its end";
     registry.register("pull_seconds", help, tally.pull_seconds.clone());
     let help = "Time that a slot spent in gather, wire or scatter, or that a pull's leg was open";
@@ -100,6 +102,40 @@ fn transports(registry: &mut Registry, status: &Status, tally: &Tally) {
     }
     let help = "Times that a transport did not work, so that the next in the list was used";
     registry.register("step_downs", help, steps);
+}
+
+fn cards(registry: &mut Registry, status: &Status) {
+    let up = Family::<Labels, Gauge>::default();
+    let [moved, errors] = [(); 2].map(|()| Family::<Labels, Counter>::default());
+    for card in &status.cards {
+        let label = ("card", card.name.clone());
+        up.get_or_create(&vec![label.clone()]).set((card.state == CardState::Up).into());
+        errors.get_or_create(&vec![label.clone()]).inc_by(card.errors);
+        for (direction, count) in [("sent", card.bytes_sent), ("received", card.bytes_received)] {
+            moved
+                .get_or_create(&vec![label.clone(), ("direction", direction.into())])
+                .inc_by(count);
+        }
+    }
+    registry.register("card_up", "0 while a card has failed or reaches no peer, and else 1", up);
+    registry.register("card_bytes", "KV cache that a card has sent or received in slots", moved);
+    registry.register("card_errors", "Rails of a card that have failed", errors);
+}
+
+/// The peer's card is no label, as a peer could then make any number of series.
+fn rails(registry: &mut Registry, status: &Status, tally: &Tally) {
+    let rails = Family::<Labels, Gauge>::default();
+    for peer in &status.peer_details {
+        let is_named = tally.peers.contains_key(&peer.address);
+        let name = if is_named { peer.address.to_string() } else { "other".into() };
+        for rail in &peer.rails {
+            let (card, state) = (rail.card.clone(), rail.state.name().into());
+            rails
+                .get_or_create(&vec![("card", card), ("peer", name.clone()), ("state", state)])
+                .inc();
+        }
+    }
+    registry.register("rails", "Pairs of a card here and a card of a peer, by state", rails);
 }
 
 fn counters(registry: &mut Registry, tally: &Tally) {

@@ -48,7 +48,8 @@ use self::pools::Pools;
 use self::sink::Sink;
 use self::source::Source;
 pub use self::status::{
-    CardState, CardStatus, PeerStatus, RailState, RailStatus, RingStatus, Status, WorkerStatus,
+    CardState, CardStatus, PeerStatus, RailDirection, RailState, RailStatus, RingStatus, Status,
+    WorkerStatus,
 };
 use self::workers::Worker;
 use crate::policy::DialPolicy;

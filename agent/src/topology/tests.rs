@@ -178,6 +178,27 @@ fn a_worker_with_no_gpu_is_placed_by_the_cpus_it_is_bound_to() {
 }
 
 #[test]
+fn a_gpus_near_cards_are_its_own_and_then_the_live_ones_that_are_no_farther() {
+    let mut topology = machine(&eight_gpus());
+    assert_eq!(topology.near_cards(Some("0000:a4:00.0"), None), ["mlx5_4", "mlx5_5"]);
+    assert_eq!(topology.near_cards(Some("0000:a5:00.0"), None), ["mlx5_5", "mlx5_4"]);
+    topology.keep_cards(|name| !["mlx5_4", "mlx5_5"].contains(&name));
+    assert_eq!(topology.near_cards(Some("0000:a4:00.0"), None), ["mlx5_6", "mlx5_7"]);
+
+    let topology =
+        machine(&[vec![switch([Pci::Gpu(0xa0), Pci::DeadCard(0xb0), card(0)]), card(1)]]);
+    assert_eq!(topology.near_cards(Some("0000:a0:00.0"), None), ["mlx5_0"]);
+}
+
+#[test]
+fn host_memory_is_near_the_cards_of_its_node_and_near_none_if_it_has_no_node() {
+    let bound = load(&xml(&eight_gpus(), 0b1111_0000, !0), None);
+    assert_eq!(bound.near_cards(None, None), ["mlx5_4", "mlx5_5", "mlx5_6", "mlx5_7"]);
+    assert!(machine(&eight_gpus()).near_cards(None, None).is_empty());
+    assert!(machine(&[vec![]]).near_cards(None, None).is_empty());
+}
+
+#[test]
 fn the_report_shows_the_tree_the_choices_and_every_distance() {
     let topology = machine(&eight_gpus());
     let report = Report::new(&topology);

@@ -42,7 +42,7 @@ impl Pair {
 
     /// Leaves both agents with every metric.
     fn exercised() -> Self {
-        let pair = Self::new("quic");
+        let pair = Self::new("tcp");
         pair.transfer();
         let sequence = Sequence::new(2, [0], 16);
         let offer = pair.source.fill_and_offer(&sequence);
@@ -115,6 +115,25 @@ fn bytes_and_rates_agree_with_an_outside_count_over_tcp() {
 #[test]
 fn bytes_and_rates_agree_with_an_outside_count_over_quic() {
     bytes_and_rates_agree_with_the_workers_and_the_kernel("quic");
+}
+
+#[test]
+fn bytes_are_counted_for_the_transport_that_carried_them_and_for_no_other() {
+    for transport in ["tls", "plain", "quic", "tcp"] {
+        let pair = Pair::new(transport);
+        let bytes = pair.transfer() + pair.transfer();
+        for (agent, peer, direction) in
+            [(&pair.prefill, &pair.decode, "sent"), (&pair.decode, &pair.prefill, "received")]
+        {
+            let labels = format!("transport=\"{transport}\",direction=\"{direction}\"");
+            wait_value(agent, &format!("transport_bytes_total{{{labels}}}"), bytes);
+            let of_peer = format!("{direction}_bytes_total{{peer=\"{}\"}}", peer.address);
+            wait_value(agent, &of_peer, bytes);
+            let all = scrape(agent).into_iter().filter(|it| it.0.starts_with("transport_bytes"));
+            assert_eq!(all.map(|(_, count)| count).sum::<f64>(), bytes, "over {transport}");
+        }
+        wait_value(&pair.decode, "pulls_total{outcome=\"ok\"}", 2.0);
+    }
 }
 
 #[test]

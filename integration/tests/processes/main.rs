@@ -25,4 +25,5 @@ mod networking;
 mod operating;
 mod rails;
 mod recovery;
+mod showing_cards;
 mod strangers;

@@ -9,17 +9,17 @@ use serde_json::Value;
 
 use crate::fixture::{Halfway, Pair, assert_fails, attempt, transfer};
 
-const CARDS: [&str; 2] = ["rail0", "rail1"];
+pub const CARDS: [&str; 2] = ["rail0", "rail1"];
 
 /// Two nodes whose cards are joined in pairs. Their agents listen on a third network.
-struct Fabric {
-    source: Pool,
-    sink: Pool,
-    agents: [Agent; 2],
+pub struct Fabric {
+    pub source: Pool,
+    pub sink: Pool,
+    pub agents: [Agent; 2],
 }
 
 impl Fabric {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let (network, identity) = (Network::create(), Identity::create());
         let nodes = [(); 2].map(|()| network.add_node());
         let far = Process::start(&nodes[1], "a process of the far node", "cat");
@@ -42,7 +42,7 @@ impl Fabric {
         Self { source, sink, agents }
     }
 
-    fn set_link(&self, card: usize, state: &str) {
+    pub fn set_link(&self, card: usize, state: &str) {
         set_link(&self.agents.each_ref().map(|agent| agent.node().clone()), CARDS[card], state);
     }
 
@@ -57,7 +57,7 @@ impl Fabric {
         [0, 1].map(|card| 100 * (received(CARDS[card]) - before[card]) / bytes)
     }
 
-    fn wait_for_both_cards(&self) {
+    pub fn wait_for_both_cards(&self) {
         wait_for("one pull on both cards", || {
             let shares = self.shares();
             shares.iter().all(|share| *share >= 10).then_some(()).ok_or(shares)

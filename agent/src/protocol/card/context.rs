@@ -102,6 +102,8 @@ pub(super) struct Context {
     /// Whether the front thread is the one that is calling. Each thread counts its own measures.
     pub on_front: bool,
     pub moved: Moved,
+    /// The part of `moved` that has crossed the card: not that of `quic`, or of pulls on one node.
+    pub carried: Moved,
     pub moved_through: Traffic,
     pub fallbacks: Fallbacks,
     /// The rings that have their slots on a GPU, and on another card.
@@ -222,6 +224,9 @@ impl Context {
         add(&mut self.moved);
         let Some(rail) = self.rails.get_mut(&id) else { return };
         add(&mut rail.moved);
+        if matches!(rail.transport, Some(Transport::Rdma | Transport::Tcp)) {
+            add(&mut self.carried);
+        }
         let (link, measure) = (rail.link, measure(rail.address, rail.transport));
         if link != id {
             self.rails.entry(link).and_modify(|link| add(&mut link.moved));

@@ -26,6 +26,7 @@ pub(crate) struct Counts {
     pub quarantined: usize,
     pub stranded_bytes: u64,
     pub moved: Moved,
+    pub carried: Moved,
     pub moved_through: Traffic,
 }
 
@@ -60,6 +61,7 @@ impl Card {
             quarantined: self.lender.quarantined(),
             stranded_bytes: self.lender.stranded_bytes(),
             moved: self.cx.moved,
+            carried: self.cx.carried,
             moved_through: self.cx.moved_through,
         }
     }

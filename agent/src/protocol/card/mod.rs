@@ -138,6 +138,7 @@ impl Card {
             for_card: VecDeque::new(),
             on_front: true,
             moved: Moved::default(),
+            carried: Moved::default(),
             moved_through: Traffic::default(),
             numbers: shared.0,
             fallbacks: shared.1,

@@ -1,5 +1,7 @@
 //! What `kvferry status` shows. Later releases only add members.
 
+mod cards;
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
@@ -7,11 +9,11 @@ use kvferry::Transport;
 use kvferry_core::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
-use super::card::{Card, Counts, Moved};
+pub use self::cards::{CardState, CardStatus, RailDirection, RailState, RailStatus};
+use super::card::{Card, Counts};
 use super::negotiation::StepDown;
 use super::placement::{Fallback, Location, Traffic};
-use super::source::PairState;
-use super::{Core, LinkId, RailId, RingId, WorkerId};
+use super::{Core, LinkId, RingId, WorkerId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -58,46 +60,6 @@ pub struct Status {
     /// The network cards that `rdma` or `tcp` uses.
     #[serde(default)]
     pub cards: Vec<CardStatus>,
-}
-
-/// The bytes are those of slots, since the agent started.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CardStatus {
-    pub name: String,
-    pub state: CardState,
-    pub bytes_sent: u64,
-    pub bytes_received: u64,
-    /// How many of its rails have failed.
-    pub errors: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CardState {
-    Up,
-    /// A rail of the card has failed, and it has no other.
-    Failed,
-}
-
-/// A card here and a card of a peer's. The bytes count from when the rail was opened.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RailStatus {
-    pub card: String,
-    pub peer_card: String,
-    pub state: RailState,
-    pub bytes_sent: u64,
-    pub bytes_received: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RailState {
-    /// It carries slots whenever a leg needs it.
-    Open,
-    /// The two cards reach each other, but no leg has needed them.
-    Reachable,
-    Trying,
-    Unreachable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -167,6 +129,8 @@ impl Core {
             |of: fn(&WorkerStatus) -> u64| workers.iter().map(of).fold(0, u64::saturating_add);
         let counts: Vec<_> = self.card_counts().collect();
         let of_cards = |of: fn(&Counts) -> u64| counts.iter().map(of).sum::<u64>();
+        let rails: Vec<_> = peers.iter().flat_map(|peer| &peer.rails).collect();
+        let cards = self.card_status(&counts, &rails);
         let (offering, pulling) = (&self.source.channels, &self.sink.channels);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -198,53 +162,12 @@ impl Core {
             bytes_received: self.cx.bytes_received.saturating_add(of_cards(|it| it.moved.received)),
             worker_details: workers,
             peer_details: peers,
-            cards: self.card_status(&counts),
+            cards,
         }
     }
 
     pub(super) fn card_counts(&self) -> impl Iterator<Item = Counts> {
         self.cx.card_ids().map(|id| self.cx.peek(id, Card::counts))
-    }
-
-    fn card_status(&self, counts: &[Counts]) -> Vec<CardStatus> {
-        let cards = self.cx.hardware.iter().flat_map(|hardware| &hardware.cards);
-        let status = cards.zip(counts).zip(&self.cx.health).map(|((card, counts), health)| {
-            let failed = health.troubled && health.open_rails == 0;
-            CardStatus {
-                name: card.name.clone(),
-                state: if failed { CardState::Failed } else { CardState::Up },
-                bytes_sent: counts.moved.sent,
-                bytes_received: counts.moved.received,
-                errors: health.errors,
-            }
-        });
-        status.collect()
-    }
-
-    fn rail_status(&self, link: LinkId) -> Vec<RailStatus> {
-        let status = |card, peer_card: &str, state, rail: Option<RailId>| {
-            let moved = rail.map(|rail| self.cx.peek(card, |card| card.moved_on(rail)));
-            let Moved { sent: bytes_sent, received: bytes_received } = moved.unwrap_or_default();
-            let (card, peer_card) = (self.cx.card_name(card).into(), peer_card.into());
-            RailStatus { card, peer_card, state, bytes_sent, bytes_received }
-        };
-        let offering = self.source.striping.rails.get(&link).into_iter().flat_map(|rails| {
-            rails.pairs.iter().map(|(pair, state)| {
-                let (state, rail) = match *state {
-                    PairState::Open(rail, _) => (RailState::Open, Some(rail)),
-                    PairState::Reachable | PairState::Opening(_) => (RailState::Reachable, None),
-                    PairState::Trying { again: false, .. } => (RailState::Trying, None),
-                    PairState::Trying { .. } | PairState::Failed { .. } => {
-                        (RailState::Unreachable, None)
-                    }
-                };
-                status(pair.source, &rails.theirs[pair.sink.0 as usize].name, state, rail)
-            })
-        });
-        let pulling = self.sink.rails.of(link).filter(|rail| rail.id.is_some());
-        offering
-            .chain(pulling.map(|rail| status(rail.card, &rail.from, RailState::Open, rail.id)))
-            .collect()
     }
 
     /// A peer can have a link in each direction, which are shown as one.
