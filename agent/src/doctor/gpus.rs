@@ -58,8 +58,10 @@ fn fallbacks(rings: &[&RingStatus]) -> Vec<Finding> {
     reasons.sort_by_key(|why| why.cause);
     reasons.dedup_by_key(|why| why.cause);
     let finding = |why: &Fallback| {
-        let chosen =
-            matches!(why.cause, Cause::Configured | Cause::Transport | Cause::OtherMachine);
+        let chosen = matches!(
+            why.cause,
+            Cause::Configured | Cause::Transport | Cause::OtherMachine | Cause::OtherCard
+        );
         let detail = format!("a GPU's pool uses pinned host memory ({}): {why}", why.cause.name());
         let remedy = "`kvferry status` shows which; the manual's page on GPUs explains each cause";
         Finding::new(if chosen { Note } else { Warning }, "gpu_rings", detail, remedy)
