@@ -1,6 +1,8 @@
-//! What `status`, `doctor` and the metrics say of cards and rails.
+//! What `status`, `doctor`, the log and the metrics say of cards and rails.
 
-use kvferry_integration::{Agent, Program, Worker, quote, wait_for, wait_until};
+use kvferry_integration::{
+    Agent, AgentCommand, Identity, Network, Program, Worker, quote, wait_for, wait_until,
+};
 use serde_json::Value;
 
 use crate::fixture::{Pair, transfer};
@@ -126,6 +128,13 @@ fn a_lost_card_shows_as_failed_on_both_nodes_until_it_is_back() {
 }
 
 #[test]
+fn doctor_finds_every_rail_of_a_peer_that_has_never_been_pulled_from() {
+    let fabric = Fabric::new();
+    let report = doctor(&fabric.agents[1], &format!("--peer {}", fabric.agents[0].address));
+    assert_finds(&report, "rails", "ok", ": rail0 <- rail0, rail1 <- rail1");
+}
+
+#[test]
 fn doctor_names_the_rails_that_bring_a_peers_bytes_and_the_card_that_gets_none() {
     let fabric = Fabric::new();
     let [prefill, decode] = &fabric.agents;
@@ -152,4 +161,37 @@ fn doctor_says_when_a_firewall_leaves_a_peer_with_no_rails() {
     pair.prefill().node().run(&format!("ip rule add ipproto tcp sport {} blackhole", peer.port()));
     let report = doctor(pair.decode(), &format!("--peer {peer}"));
     assert_finds(&report, "rails", "note", "one card, with no failover");
+}
+
+/// An agent with no NIXL, in a mount namespace in which it sees an active card and one that is down.
+fn with_made_up_cards(transport: &str) -> AgentCommand {
+    let node = Network::create().add_node();
+    let script = "mount -t tmpfs none /sys/class; mount -t tmpfs none /dev; cd /sys/class
+        mkdir -p infiniband/good/ports/1 infiniband/bad/ports/1 infiniband_verbs/uverbs0 /dev/infiniband
+        echo 4: ACTIVE >infiniband/good/ports/1/state; echo 1: DOWN >infiniband/bad/ports/1/state
+        echo good >infiniband_verbs/uverbs0/ibdev; touch /dev/infiniband/uverbs0; exec \"$@\"";
+    let no_nixl = format!("env KVFERRY_NIXL_DIR={}", node.new_dir());
+    let wrapper = format!("{no_nixl} unshare --mount sh -ec {} sh", quote(script));
+    AgentCommand { wrapper, ..AgentCommand::new(&node, &Identity::create(), transport) }
+}
+
+#[test]
+fn under_auto_a_card_that_is_down_and_a_missing_nixl_are_one_warning_each() {
+    let agent = with_made_up_cards("auto").start();
+    agent.wait_for_log("serving");
+    let log = agent.log();
+    for words in ["bad:1 is DOWN", "needs NIXL"] {
+        let lines: Vec<_> = log.lines().filter(|line| line.contains(words)).collect();
+        assert!(matches!(lines[..], [line] if line.contains("WARN")), "{log}");
+    }
+    assert_eq!(agent.status().transport, "tls");
+    assert_has_row(&agent, "this agent has stepped down from rdma", "");
+}
+
+#[test]
+fn a_named_card_that_cannot_be_used_stops_the_start_even_under_auto() {
+    for (card, cause) in [("bad", "bad:1 is DOWN"), ("absent", "not on this"), ("good", "NIXL")] {
+        let refusal = with_made_up_cards("auto").args(&format!("--rdma-devices {card}")).refusal();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
 }
