@@ -71,7 +71,8 @@ fn find<'a>(flags: &'a Command, key: &str, value: &Value) -> Result<&'a Arg> {
         !value.is_table(),
         "unknown section {key:?}; the file has no sections, only lines of key = value"
     );
-    let settings = || flags.get_arguments().filter(|flag| flag.get_id() != "config");
+    let settings =
+        || flags.get_arguments().filter(|flag| flag.get_id() != "config" && !flag.is_hide_set());
     let name = key.replace('-', "_");
     settings().find(|flag| flag.get_id() == &name).with_context(|| {
         let keys: Vec<_> = settings().map(|flag| flag.get_id().as_str()).collect();

@@ -70,7 +70,10 @@ fn every_setting_means_the_same_as_a_flag_and_as_a_key() {
     ];
     assert_eq!(
         settings.len(),
-        command().get_arguments().filter(|flag| flag.get_id() != "config").count()
+        command()
+            .get_arguments()
+            .filter(|flag| flag.get_id() != "config" && !flag.is_hide_set())
+            .count()
     );
     let default = format!("{:?}", flags("--identity /id").unwrap());
     for (key, value) in settings {
@@ -115,7 +118,7 @@ fn flags_beat_variables_which_beat_the_file() {
 
 #[test]
 fn the_manual_lists_every_setting_and_its_example_works() {
-    for flag in command().get_arguments() {
+    for flag in command().get_arguments().filter(|flag| !flag.is_hide_set()) {
         let variable = format!("KVFERRY_{}", flag.get_id().as_str().to_uppercase());
         assert_eq!(flag.get_env(), Some(variable.as_ref()));
         assert!(MANUAL.contains(&format!("`--{}", flag.get_long().unwrap())), "{flag:?}");

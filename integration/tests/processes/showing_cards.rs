@@ -91,6 +91,8 @@ fn each_cards_bytes_agree_with_the_kernels_count_and_leave_out_pulls_on_one_node
         assert_eq!(rails(prefill, card, decode, "open"), Some(1));
         assert_eq!(rails(decode, card, prefill, "open"), Some(1));
     }
+    let ring = prefill.status().rest["worker_details"][0]["rings"][0]["memory"].to_string();
+    assert!(CARDS.iter().all(|card| ring.contains(card)), "{ring}");
     assert_has_row(prefill, &decode.address.to_string(), "open rail0 -> rail0, rail1 -> rail1");
     assert_has_row(decode, &prefill.address.to_string(), "open rail0 <- rail0, rail1 <- rail1");
 }

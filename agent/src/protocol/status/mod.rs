@@ -2,7 +2,7 @@
 
 mod cards;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use kvferry::Transport;
@@ -220,20 +220,25 @@ impl Core {
     /// A ring's part on its GPU, and then its part in host memory, of those that it has.
     fn ring_status(&self, id: RingId) -> impl Iterator<Item = RingStatus> {
         let ring = &self.pools.rings[&id];
-        let receives =
-            self.cx.card_ids().flat_map(|card| self.cx.peek(card, |card| card.segments_of(id)));
-        let receives: Vec<_> = receives.collect();
+        let sends = ring.sends.iter().map(|it| (self.cx.owner_of(it.remote.id), it.clone()));
+        let receives = self.cx.card_ids().flat_map(|card| {
+            self.cx.peek(card, |card| card.segments_of(id)).into_iter().map(move |it| (card, it))
+        });
+        let segments: Vec<_> = sends.chain(receives).collect();
         Location::ALL.into_iter().filter_map(move |location| {
-            let segments = ring.sends.iter().chain(&receives);
-            let mut here = segments.filter(|it| it.location(&ring.place) == location).peekable();
-            let first = *here.peek()?;
-            let bytes = here.map(|segment| segment.remote.len).sum();
+            let here = || segments.iter().filter(|(_, it)| it.location(&ring.place) == location);
+            let (named, first) = here().next()?;
+            let bytes = here().map(|(_, segment)| segment.remote.len).sum();
+            // A segment's own description ends with its card.
+            let others: BTreeSet<_> = here().map(|it| it.0).filter(|card| card != named).collect();
+            let others: String =
+                others.into_iter().flat_map(|it| [", ", self.cx.card_name(it)]).collect();
             let fallback =
                 self.cx.fallbacks.latest(id).filter(|_| location == Location::PinnedHost);
             let why = fallback.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
             Some(RingStatus {
                 gpu: ring.place.gpu.as_ref().map(|gpu| gpu.pci_bus_id.clone()),
-                memory: first.backing.clone() + &why,
+                memory: first.backing.clone() + &others + &why,
                 slot_bytes: first.slot_len as u64,
                 bytes,
                 location,
