@@ -144,6 +144,7 @@ impl Queue {
 
     /// Takes in what has been written, which is one buffer's worth at most. Pop it all before the next call.
     pub fn fill(&mut self) -> Result<()> {
+        self.room()?;
         let len = distance(self.read, self.theirs(Counter::Written).load(SeqCst))?;
         if len == 0 {
             return Ok(());
@@ -295,7 +296,9 @@ mod tests {
         let (mut agent, worker) = pair();
         worker.ours(Counter::Written).store(BUFFER_BYTES as u64 + 1, SeqCst);
         assert!(agent.fill().is_err());
+        worker.ours(Counter::Written).store(0, SeqCst);
         worker.ours(Counter::Read).store(1, SeqCst);
+        assert!(agent.fill().is_err());
         agent.push(&1u8);
         assert!(agent.flush().is_err());
         (&*worker.bell).write_all(&[0; 8]).unwrap();

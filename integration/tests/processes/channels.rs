@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kvferry::ErrorKind::*;
-use kvferry_integration::{Agent, AgentCommand, Geometry, OfferArgs, Sequence, wait_for};
+use kvferry_integration::{Agent, AgentCommand, Geometry, OfferArgs, Sequence, Worker, wait_for};
 
 use crate::fixture::{FOREVER, Pair, assert_fails, assert_mentions, sequences, transfer};
 
@@ -50,6 +50,24 @@ fn long_runs_cross_several_connections(route: &'static str) {
     let sent = table.split_whitespace().filter_map(|word| word.strip_prefix("bytes_acked:"));
     let busy = sent.filter(|bytes| bytes.parse::<u64>().unwrap() > 1 << 20);
     assert_eq!(busy.count(), 3, "{table}");
+}
+
+#[test]
+fn over_plain_only_long_runs_go_between_blocks_and_socket_with_no_buffer() {
+    let pair = Pair::new("plain");
+    for (block_tokens, in_place) in [(256, true), (4, false)] {
+        let geometry =
+            Geometry { block_tokens, dim: 128, blocks: 1024 / block_tokens, ..Geometry::default() };
+        let [source, sink] = [pair.prefill(), pair.decode()].map(|agent| {
+            let wrapper = "env KVFERRY_TEST_WORKER_LOG=kvferry::client::state::wires=trace";
+            let worker = Worker::connect(agent.node(), &agent.command.socket, wrapper);
+            worker.unwrap().register(&geometry)
+        });
+        transfer(&source, &sink, 1024);
+        for pool in [source, sink] {
+            assert_eq!(pool.worker.log().contains("moving a frame in place"), in_place);
+        }
+    }
 }
 
 fn a_full_socket_delays_neither_revoke_nor_cancel(route: &'static str) {

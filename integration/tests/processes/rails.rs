@@ -154,10 +154,12 @@ fn a_worker_that_overwrites_its_queue_is_cut_off_and_harms_no_other() {
     });
     let [queue, _] = ranges.min_by_key(|[start, end]| end - start).unwrap();
     pair.under_load(|| {
-        let memory = format!("of=/proc/{}/mem seek={queue} oflag=seek_bytes", rogue.worker.pid());
+        // Only the worker's own counters, or it would notice before its agent and leave.
+        let (pid, counters) = (rogue.worker.pid(), queue + 256);
+        let memory = format!("of=/proc/{pid}/mem seek={counters} oflag=seek_bytes");
         pair.decode()
             .node()
-            .run(&format!("yes | head -c 4096 | dd {memory} conv=notrunc status=none"));
+            .run(&format!("yes | head -c 128 | dd {memory} conv=notrunc status=none"));
         pair.decode().wait_for_log("counters have been overwritten");
     });
     rogue.wait_registered();

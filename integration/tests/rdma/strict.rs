@@ -45,22 +45,27 @@ fn assert_only_verbs_carry(path: &'static str) {
         assert!(verbs >= bytes / VERBS_MTU, "{verbs} packets cannot hold {bytes} bytes");
         // Not zero, since SSH reaches real hosts over TCP.
         assert!(tcp < bytes / TCP_MTU / 4, "{tcp} TCP segments were sent");
-        for agent in [&pair.prefill, &pair.decode] {
-            assert_ne!(sockets(agent, "--udp"), [""; 0], "ss does not show the agent's sockets");
-            assert_eq!(sockets(agent, "--tcp"), [""; 0]);
+        // The rails' messages use the agents' own ports. A socket of UCX's would have another.
+        let agents = [&pair.prefill, &pair.decode];
+        let is_ours = |end: &str| agents.iter().any(|agent| agent.address.to_string() == end);
+        for agent in agents {
+            let mut others = sockets(agent, "--tcp");
+            assert_ne!(others, [""; 0], "ss does not show the agent's sockets");
+            others.retain(|line| !line.split_whitespace().any(is_ours));
+            assert_eq!(others, [""; 0]);
         }
     });
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
-fn a_staged_pull_travels_over_verbs_and_no_tcp_socket_is_open() {
+fn a_staged_pull_travels_over_verbs_and_ucx_opens_no_tcp_socket() {
     assert_only_verbs_carry("staged");
 }
 
 #[test]
 #[ignore = "needs two RDMA nodes: run scripts/test-rdma"]
-fn a_direct_pull_travels_over_verbs_and_no_tcp_socket_is_open() {
+fn a_direct_pull_travels_over_verbs_and_ucx_opens_no_tcp_socket() {
     assert_only_verbs_carry("direct");
 }
 

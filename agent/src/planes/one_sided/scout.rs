@@ -36,6 +36,7 @@ fn page(nixl: &Nixl, exposed: bool) -> Result<Buffer> {
 struct Running {
     trial: Trial,
     posted: Option<Posted>,
+    /// Moved on by the time that the thread has been blocked, in which no trial could advance.
     since: Instant,
 }
 
@@ -47,6 +48,7 @@ pub(super) fn run(
     done: &UnboundedSender<Done>,
 ) {
     let (mut tools, mut running) = (None, Vec::<Running>::new());
+    let mut was_down = false;
     let report =
         |trial: &Trial, outcome| drop(done.send(Done::Tried(trial.link, trial.pair, outcome)));
     loop {
@@ -59,11 +61,16 @@ pub(super) fn run(
             },
         };
         for trial in next.into_iter().chain(trials.try_iter()) {
-            if transport == Transport::Rdma && !devices::is_active(device) {
-                report(
-                    &trial,
-                    Err(ErrorKind::Transport.because(format!("the port {device} is down"))),
+            let is_down = transport == Transport::Rdma && !devices::is_active(device);
+            if !std::mem::replace(&mut was_down, is_down) && is_down {
+                tracing::warn!(
+                    card = device,
+                    "a card's port is down; it is used again once it is up"
                 );
+            }
+            if is_down {
+                let why = format!("the port {device} is down");
+                report(&trial, Err(ErrorKind::Transport.because(why)));
                 continue;
             }
             match tools.take().map_or_else(|| start(device, transport), Ok) {
@@ -75,14 +82,17 @@ pub(super) fn run(
             }
         }
         let Some((nixl, from)) = &mut tools else { continue };
+        let began = Instant::now();
         running.retain_mut(|it| {
-            let Some(outcome) = it.advance(nixl, from).transpose() else { return true };
+            let Some(outcome) = it.advance(nixl, from, began).transpose() else { return true };
             it.posted.take().into_iter().for_each(|posted| nixl.finish(posted, outcome.is_ok()));
             // The next trial must make a new connection, to prove anything.
             nixl.link_down(it.trial.link);
             report(&it.trial, outcome);
             false
         });
+        let blocked = began.elapsed();
+        running.iter_mut().for_each(|it| it.since += blocked);
     }
 }
 
@@ -95,7 +105,7 @@ fn start(device: &str, transport: Transport) -> Result<(Nixl, Buffer)> {
 
 impl Running {
     /// `None` while the write goes on.
-    fn advance(&mut self, nixl: &mut Nixl, from: &Buffer) -> Result<Option<()>> {
+    fn advance(&mut self, nixl: &mut Nixl, from: &Buffer, now: Instant) -> Result<Option<()>> {
         if self.posted.is_none() {
             let piece = Piece { here: (from, 0), there: (&self.trial.to, 0), len: BYTES };
             self.posted = nixl.post(self.trial.link, XferOp::Write, &[piece])?;
@@ -103,7 +113,7 @@ impl Running {
         if self.posted.as_ref().map(|posted| nixl.poll(posted)).transpose()? == Some(true) {
             return Ok(Some(()));
         }
-        if self.since.elapsed() > limits::TRIAL_WAIT {
+        if now > self.since + limits::TRIAL_WAIT {
             let why = format!("a trial write did not finish within {:?}", limits::TRIAL_WAIT);
             return Err(ErrorKind::Transport.because(why));
         }

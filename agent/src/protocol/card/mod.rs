@@ -42,6 +42,8 @@ pub struct Card {
     cx: Context,
     /// Whether the card's thread has been woken for the actions that wait for it.
     woken: bool,
+    /// The same for the front thread and its reports.
+    front_knows: bool,
 }
 
 /// Where a leg's slots are delivered.
@@ -61,6 +63,7 @@ impl Card {
     /// Call this each time that the lock is taken.
     pub fn begin(&mut self, now: Instant) {
         (self.cx.now, self.cx.on_front) = (now.max(self.cx.now), false);
+        self.front_knows = !self.cx.for_front.is_empty();
     }
 
     /// Moves the things to do into `actions`, and says whether the front thread must be woken to take
@@ -69,7 +72,7 @@ impl Card {
         self.scheduler.run(&mut self.cx);
         self.woken = false;
         actions.extend(self.cx.for_card.drain(..));
-        !self.cx.for_front.is_empty()
+        !self.front_knows && !self.cx.for_front.is_empty()
     }
 
     /// A worker's answer about a slot. After an error, [dismiss](Self::dismiss) it.
@@ -145,7 +148,7 @@ impl Card {
             elsewhere: BTreeSet::new(),
         };
         let (scheduler, lender) = (Scheduler::default(), Lender::default());
-        Self { scheduler, lender, pulls: BTreeMap::new(), cx, woken: false }
+        Self { scheduler, lender, pulls: BTreeMap::new(), cx, woken: false, front_knows: false }
     }
 
     pub(super) fn handle_as_source(&mut self, rail: RailId, message: ToSource) -> Result<()> {

@@ -21,6 +21,9 @@ use kvferry_integration::{OfferArgs, PullArgs, Pulled};
 use serde::Serialize;
 
 fn main() -> ExitCode {
+    if let Ok(filter) = std::env::var("KVFERRY_TEST_WORKER_LOG") {
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).init();
+    }
     let socket = std::env::args_os().nth(1).expect("usage: kvferry-test-worker SOCKET");
     let client = Client::connect_blocking(socket);
     answer(0, client.clone().map(drop));
