@@ -64,6 +64,9 @@ pub(super) fn configure(transport: Transport, ip: IpAddr) {
         ]);
         // A dead peer fails a transfer in under 2 s, where the defaults take 43 s.
         defaults.extend([("UCX_RC_TIMEOUT", "100ms"), ("UCX_RC_RETRY_COUNT", "6")]);
+        // Trials show which cards reach which. UCX would go by the routing table, and crashes when
+        // a peer connects to which it sees no route.
+        defaults.push(("UCX_IB_ROCE_REACHABILITY_MODE", "all"));
     } else {
         let family = if ip.to_canonical().is_ipv6() { "inet6" } else { "inet" };
         required.extend([
