@@ -6,16 +6,16 @@ use std::time::Instant;
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
 use kvferry_agent::protocol::negotiation::first_over_rings;
-use kvferry_agent::protocol::peer::ToSource;
-use kvferry_agent::protocol::{Action, Core, LinkId, WorkerId};
+use kvferry_agent::protocol::{Action, Core, LinkId, RailId, WorkerId};
 use kvferry_core::wire::Hello;
 use kvferry_core::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
 
+use crate::cards::{Mover, Task, Thread};
 use crate::gpu::Gpu;
+use crate::memory::Memory;
 use crate::network::address;
 use crate::site::Site;
 use crate::time::{Life, MS, Micros, Process, SECOND, Who};
-use crate::transport::Memory;
 use crate::world::World;
 
 pub struct Agent {
@@ -27,7 +27,11 @@ pub struct Agent {
     pub memory: Memory,
     pub gpu: Gpu,
     pub sockets: BTreeMap<WorkerId, usize>,
+    /// Of its open links and rails.
     pub wires: BTreeMap<LinkId, usize>,
+    /// Of every rail that it has had.
+    pub rails: BTreeMap<RailId, usize>,
+    pub movers: Vec<Mover>,
 }
 
 impl Agent {
@@ -60,9 +64,14 @@ impl World {
         let transports = setup.as_ref().map_or(vec![transport], |setup| setup.transports.clone());
         let transport = first_over_rings(&transports).unwrap_or(transports[0]);
         let welcome = Welcome { address: address(node), transport, path: PathPolicy::Direct };
-        let core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
+        let mut core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
             .with_transports(transports, setup.map_or(1, |setup| setup.connections))
             .with_gpus(site.choice(), site.process(agent));
+        let mut movers = Vec::new();
+        if let Some(hardware) = self.fabric.hardware(node).filter(|_| !site.first_release) {
+            movers.resize_with(hardware.cards.len(), Mover::default);
+            core = core.with_hardware(hardware);
+        }
         self.agents.push(Agent {
             process,
             died: None,
@@ -73,6 +82,8 @@ impl World {
             gpu: Gpu::default(),
             sockets: BTreeMap::new(),
             wires: BTreeMap::new(),
+            rails: BTreeMap::new(),
+            movers,
         });
         self.nodes[node] = agent;
         self.trace(Who::Agent(agent), format_args!("starts at {}, {site:?}", address(node)));
@@ -129,11 +140,10 @@ impl World {
 
     pub fn accept_worker(&mut self, socket: usize) {
         let index = self.sockets[socket].agent;
-        let agent = &mut self.agents[index];
-        let id = agent
-            .core
-            .worker_connected(agent.process.clock(self.now), None, Hello::default().newest)
-            .unwrap();
+        let old = self.workers[self.sockets[socket].worker].first_release;
+        let (agent, version) =
+            (&mut self.agents[index], if old { 1 } else { Hello::default().newest });
+        let id = agent.core.worker_connected(agent.process.clock(self.now), None, version).unwrap();
         agent.sockets.insert(id, socket);
         self.sockets[socket].id = Some(id);
         self.drive(index, |_, _| {});
@@ -157,14 +167,17 @@ impl World {
     pub fn drive<R>(&mut self, agent: usize, event: impl FnOnce(&mut Core, Instant) -> R) -> R {
         let Agent { core, process, .. } = &mut self.agents[agent];
         let result = event(core, process.clock(self.now));
-        while let Some(action) = self.agents[agent].core.poll_action() {
+        self.log.iter_mut().for_each(|log| log.front_events += 1);
+        loop {
+            self.let_a_card_in(agent);
+            let Some(action) = self.agents[agent].core.poll_action() else { return result };
+            self.log.iter_mut().for_each(|log| log.front_does(&action));
             self.perform(agent, action);
         }
-        result
     }
 
     fn perform(&mut self, agent: usize, action: Action) {
-        let Agent { sockets, wires, memory, gpu, .. } = &mut self.agents[agent];
+        let Agent { sockets, wires, rails, memory, gpu, .. } = &mut self.agents[agent];
         match action {
             Action::ToWorker(worker, message) => {
                 let Some(&socket) = sockets.get(&worker) else { return };
@@ -182,15 +195,20 @@ impl World {
             }
             Action::HangUp(worker) => {
                 let socket = sockets.remove(&worker).unwrap();
+                self.threads(agent).for_each(|it| self.assign(it, Task::WorkerGone(worker)));
                 self.tell_worker(socket, None);
             }
+            Action::OpenQueues(worker) => {
+                let socket = sockets[&worker];
+                self.open_queues(socket);
+            }
+            Action::Wake(card) => self.wake_card(Thread { agent, card: card.0 as usize }),
+            Action::Try(trial) => self.try_out(agent, trial),
+            Action::CloseRail(rail) => self.close_rail(agent, rail),
             Action::Dial(link, peer) => self.dial(agent, link, peer),
             Action::ToSource(link, message) => {
                 let wire = wires[&link];
                 memory.tell_source(wire, &message);
-                if let ToSource::Recall { .. } = message {
-                    self.note("segment recalled");
-                }
                 self.check_to_source(wire, &message);
                 self.tell_source(wire, message);
             }
@@ -204,6 +222,7 @@ impl World {
                 let wire = wires.remove(&link).unwrap();
                 self.trace(Who::Agent(agent), format_args!("closes {link:?}: {error}"));
                 self.cut(wire, Some(agent));
+                self.tell_cards_down(agent, link, wire);
                 self.await_quiet(agent, link, wire);
             }
             Action::Allocate(order) => self.allocate(agent, order),
@@ -214,8 +233,13 @@ impl World {
             Action::Rekey(segment) => self.rekey(agent, segment),
             Action::Watch { pid, .. } => self.watch(agent, pid),
             Action::Reach(reach) => self.reach(agent, reach),
-            Action::Leave(link, segment) => gpu.leave(link, segment),
-            Action::Write(write) => self.write(agent, write),
+            Action::Leave(link, segment) if link == LinkId::LOCAL || wires.contains_key(&link) => {
+                gpu.leave(link, segment);
+            }
+            Action::Write(write) => {
+                assert!(!rails.contains_key(&write.link), "the front thread writes on a rail");
+                self.write(agent, write);
+            }
             Action::Store(link, slot, bytes) => {
                 let wire = wires[&link];
                 self.land(agent, Some(wire), slot, &bytes, 0..bytes.len());

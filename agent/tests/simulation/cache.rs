@@ -12,7 +12,6 @@ use kvferry_core::engine::Layout;
 pub const LAYERS: usize = 2;
 const PLANES: usize = 2;
 const HEADS: usize = 4;
-const TOKENS: usize = 96;
 /// A cell is one token of one head.
 pub const CELL_BYTES: usize = 8;
 
@@ -23,7 +22,7 @@ pub struct Cache {
     /// The cells as they were after the last step.
     seen: Vec<u64>,
     /// For each token of each block, whether an open pull has asked for it.
-    wanted: [bool; TOKENS],
+    wanted: Vec<bool>,
     /// A stack, so that a block is used again as soon as it can be.
     free: Vec<u32>,
     heads: Range<usize>,
@@ -41,10 +40,10 @@ pub struct Sequence {
 }
 
 impl Cache {
-    pub fn new(rng: &mut Rng, rank: usize, ranks: usize) -> Self {
+    pub fn new(rng: &mut Rng, rank: usize, ranks: usize, tokens: usize) -> Self {
         let (heads, block_tokens) = (HEADS / ranks, rng.choice([2, 3, 4]).unwrap());
         let strides = if rng.bool() { [block_tokens, 1] } else { [1, heads] };
-        let (blocks, plane) = (TOKENS / block_tokens, TOKENS * heads);
+        let (blocks, plane) = (tokens / block_tokens, tokens * heads);
         let seen: Vec<_> = (0..LAYERS * PLANES * plane).map(|_| rng.u64(..)).collect();
         let cells = Arc::new(seen.iter().map(|&cell| AtomicU64::new(cell)).collect::<Vec<_>>());
 
@@ -66,7 +65,7 @@ impl Cache {
 
         let mut free: Vec<_> = (0..blocks as u32).collect();
         rng.shuffle(&mut free);
-        let (heads, wanted) = (rank * heads..(rank + 1) * heads, [false; TOKENS]);
+        let (heads, wanted) = (rank * heads..(rank + 1) * heads, vec![false; tokens]);
         Self { layout, block_tokens, cells, seen, wanted, free, heads, strides, junk: rng.fork() }
     }
 
@@ -115,7 +114,7 @@ impl Cache {
         for (index, (cell, seen)) in self.cells.iter().zip(&mut self.seen).enumerate() {
             if cell.load(Relaxed) != *seen {
                 *seen = cell.load(Relaxed);
-                let block = index % (TOKENS * heads) / (heads * tokens);
+                let block = index % (self.wanted.len() * heads) / (heads * tokens);
                 let token = index / self.strides[1] % tokens;
                 assert!(
                     self.wanted[block * tokens + token],
@@ -139,8 +138,8 @@ impl Cache {
             let start = block * heads * tokens + token % tokens * self.strides[1];
             for plane in 0..layers * PLANES {
                 contents.extend(self.heads.clone().enumerate().map(|(own, head)| {
-                    let name = sequence.request << 24 | plane << 16 | head << 8 | token;
-                    (plane * TOKENS * heads + start + own * self.strides[0], name as u64)
+                    let name = sequence.request << 32 | plane << 24 | head << 16 | token;
+                    (plane * self.wanted.len() * heads + start + own * self.strides[0], name as u64)
                 }));
             }
         }

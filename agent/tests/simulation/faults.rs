@@ -27,13 +27,15 @@ pub enum Fault {
     NoNewKey,
     /// A link is cut while a slow write to a GPU is under way.
     CutDuringWrite,
+    /// A card or a path fails or slows down, and comes back.
+    Card,
 }
 
 use Fault::*;
 
 const BLOWS: [Fault; 7] =
     [KillAgent, KillWorker, FreezeAgent, FreezeWorker, Drain, CutLink, ReplacePool];
-const MISHAPS: [Fault; 9] = [
+const MISHAPS: [Fault; 10] = [
     Lag,
     SlowTransfer,
     FailedTransfer,
@@ -43,12 +45,15 @@ const MISHAPS: [Fault; 9] = [
     NoReach,
     NoNewKey,
     CutDuringWrite,
+    Card,
 ];
 
 pub struct Weather {
     pub raging: bool,
     /// When the last delayed step is due.
     pub calm_at: Micros,
+    /// Set if nothing fails but cards, and every two nodes keep a path. No pull may then fail.
+    pub cards_only: bool,
     victims: Vec<usize>,
     blows: Vec<Fault>,
     mishaps: Vec<Fault>,
@@ -60,10 +65,16 @@ impl Weather {
         Self {
             raging: false,
             calm_at: 0,
+            cards_only: false,
             victims: (0..nodes).filter(|_| rng.u32(..4) < share).collect(),
             blows: BLOWS.into_iter().filter(|_| rng.bool()).collect(),
             mishaps: MISHAPS.into_iter().filter(|_| rng.u32(..3) == 0).collect(),
         }
+    }
+
+    pub fn cards_only(nodes: usize) -> Self {
+        let (victims, blows, mishaps) = ((0..nodes).collect(), Vec::new(), vec![Card]);
+        Self { raging: false, calm_at: 0, cards_only: true, victims, blows, mishaps }
     }
 
     pub fn spares(&self, node: usize) -> bool {
@@ -84,6 +95,12 @@ impl Weather {
 }
 
 impl Fault {
+    pub fn strike_a_card(world: &mut World) {
+        if let Some(&node) = world.rng.choice(&world.weather.victims) {
+            world.trouble_a_card(node);
+        }
+    }
+
     pub fn strike(world: &mut World) {
         let Weather { victims, blows, .. } = &world.weather;
         let (Some(&node), Some(&blow)) = (world.rng.choice(victims), world.rng.choice(blows))
@@ -101,6 +118,9 @@ impl Fault {
             (Drain, _) => world.pending(0, Who::Agent(agent), move |world| world.drain(agent)),
             (CutLink, _) => {
                 if let Some(wire) = world.rng.choice(world.wires_of(agent)) {
+                    if world.wires[wire].rail.is_some() {
+                        world.note("rail connection broken");
+                    }
                     world.cut(wire, None);
                 }
             }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kvferry::ErrorKind;
 use kvferry_agent::protocol::peer::{NixlAccess, Remote};
-use kvferry_agent::protocol::{LinkId, Order, Purpose, Reach, WorkerId, limits};
+use kvferry_agent::protocol::{CardId, LinkId, Order, Purpose, Reach, WorkerId, limits};
 use kvferry_core::limits::DEVICE_SEGMENTS;
 use kvferry_core::wire::SegmentId;
 
@@ -21,8 +21,8 @@ const AFTERLIFE: Micros = limits::QUARANTINE_GRACE.as_micros() as Micros * 9 / 1
 pub struct Gpu {
     /// The device segments that exist, each with its present key.
     segments: BTreeMap<SegmentId, Remote>,
-    /// The worker of every segment that was ever ordered, in either kind of memory.
-    owners: BTreeMap<SegmentId, WorkerId>,
+    /// The worker and the card of every segment that was ever ordered, in either kind of memory.
+    owners: BTreeMap<SegmentId, (WorkerId, CardId)>,
     /// How many device segments have been ordered for each worker.
     ordered: BTreeMap<WorkerId, usize>,
     /// The lent segments that are open to this agent's GPU.
@@ -58,9 +58,13 @@ impl Gpu {
         self.segments.contains_key(&id)
     }
 
-    /// Whether the segment's worker has a device ring.
+    /// Whether the segment's worker has a device ring on the segment's card.
     pub fn serves(&self, id: SegmentId) -> bool {
         self.segments.keys().any(|device| self.owners[device] == self.owners[&id])
+    }
+
+    pub fn card_of(&self, id: SegmentId) -> usize {
+        self.owners[&id].1.0 as usize
     }
 
     pub fn has_reached(&self, link: LinkId, id: SegmentId) -> bool {
@@ -69,7 +73,7 @@ impl Gpu {
 
     pub fn order(&mut self, order: &Order) {
         let worker = order.place.worker;
-        self.owners.extend(order.segments.iter().map(|(id, _)| (*id, worker)));
+        self.owners.extend(order.segments.iter().map(|(id, _)| (*id, (worker, order.card))));
         let ordered = self.ordered.entry(worker).or_default();
         *ordered += order.segments.iter().filter(|(_, purpose)| is_for_device(purpose)).count();
         assert!([0, 1 + DEVICE_SEGMENTS].contains(ordered), "a ring's GPU memory grows: {order:?}");
@@ -156,7 +160,7 @@ impl World {
         }
     }
 
-    /// The agent has just lost the link. It hears that it is quiet after the last write has landed.
+    /// The agent has just lost the link or rail. It hears that it is quiet after the last write has landed.
     pub fn await_quiet(&mut self, agent: usize, link: LinkId, wire: usize) {
         let here = &mut self.agents[agent];
         here.gpu.reached.retain(|(of, _)| *of != link);
@@ -164,7 +168,10 @@ impl World {
         let node = here.node;
         let delay = self.wires[wire].last_landing.saturating_sub(self.now) + self.latency(node);
         self.pending(delay, Who::Agent(agent), move |world| {
-            world.drive(agent, |core, _| core.link_quiet(link));
+            match world.wires[wire].last_landing >= world.now {
+                true => world.await_quiet(agent, link, wire),
+                false => world.drive(agent, |core, _| core.link_quiet(link)),
+            }
         });
     }
 

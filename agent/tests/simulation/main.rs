@@ -5,11 +5,16 @@
 
 mod agent;
 mod cache;
+mod cards;
 mod channels;
 mod faults;
+mod figures;
 mod gpu;
+mod memory;
 mod network;
+mod queues;
 mod requests;
+mod scale;
 mod site;
 mod time;
 mod transport;
@@ -80,6 +85,18 @@ const EXPECTED: &[&str] = &[
     "frame refused as damaged",
     "frame unwanted",
     "idle channels closed",
+    "host memory: other_card",
+    "card's failure survived",
+    "leg striped",
+    "rail connection broken",
+    "rail retired",
+    "rails forsaken",
+    "slot ahead of its reply",
+    "slot gathered again",
+    "trial between two switches",
+    "write carried by its rail",
+    "write held back",
+    "write of a retired rail landed late",
 ];
 
 fn variable(name: &str) -> Option<u64> {

@@ -11,15 +11,18 @@ use kvferry_core::limits;
 use kvferry_core::wire::local::{ToAgent, ToWorker};
 
 use crate::agent::Agent;
+use crate::cards::Rail;
 use crate::channels::Descriptor;
+use crate::queues::Queue;
+use crate::scale;
 use crate::time::{Life, MS, Micros, Who};
 use crate::world::World;
 
-const SILENCE: Micros = limits::SILENCE.as_micros() as Micros;
+pub const SILENCE: Micros = limits::SILENCE.as_micros() as Micros;
 const HANDSHAKE_RETRY: Micros = 300 * MS;
 
-const SINK: usize = 0;
-const SOURCE: usize = 1;
+pub const SINK: usize = 0;
+pub const SOURCE: usize = 1;
 
 pub fn address(node: usize) -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], node as u16 + 1))
@@ -32,16 +35,19 @@ pub struct Socket {
     pub id: Option<WorkerId>,
     /// The connections that are on their way to the worker.
     pub descriptors: VecDeque<Descriptor>,
+    /// One for each card, if the worker has been given them.
+    pub queues: Vec<Queue>,
     /// When the last message reaches the agent, and the worker.
     last: [Micros; 2],
 }
 
-/// One link. Its sink has dialled, and its source is missing until that has accepted.
+/// One link or rail. Its sink has dialled, and its source is missing until that has accepted.
 pub struct Wire {
     ends: Vec<End>,
     /// What the sink has said before the handshake was over.
     unsent: Option<Vec<ToSource>>,
     pub cut: bool,
+    pub rail: Option<Rail>,
     /// When the last of its writes so far lands.
     pub last_landing: Micros,
 }
@@ -62,6 +68,15 @@ impl End {
 }
 
 impl Wire {
+    pub fn of_rail(agents: [usize; 2], rail: Rail) -> Self {
+        let ends = agents.map(|agent| End::new(agent, LinkId::LOCAL)).into();
+        Self { ends, unsent: None, cut: false, rail: Some(rail), last_landing: 0 }
+    }
+
+    pub fn agent(&self, side: usize) -> usize {
+        self.ends[side].agent
+    }
+
     pub fn is_settled(&self) -> bool {
         self.cut || self.unsent.is_none()
     }
@@ -84,6 +99,7 @@ impl World {
             worker,
             id: None,
             descriptors: VecDeque::new(),
+            queues: Vec::new(),
             last: [0; 2],
         });
         self.over_socket(socket, Who::Agent(agent), move |world| world.accept_worker(socket));
@@ -92,7 +108,7 @@ impl World {
 
     /// `None` is the end of the stream.
     pub fn tell_agent(&mut self, socket: usize, message: Option<ToAgent>) {
-        let who = Who::Agent(self.sockets[socket].agent);
+        let (who, message) = (Who::Agent(self.sockets[socket].agent), message.map(scale::up));
         self.over_socket(socket, who, move |world| world.agent_reads(socket, message));
     }
 
@@ -103,6 +119,7 @@ impl World {
             Some(ToWorker::Segment { id, .. }) => Some(self.agents[agent].memory.slots(*id)),
             _ => None,
         };
+        let message = message.map(scale::down);
         let read = move |world: &mut Self| world.worker_reads(socket, message, file);
         self.over_socket(socket, Who::Worker(worker), read);
     }
@@ -124,6 +141,7 @@ impl World {
             ends: vec![End::new(agent, link)],
             unsent: Some(vec![]),
             cut: false,
+            rail: None,
             last_landing: 0,
         });
         self.agents[agent].wires.insert(link, wire);
@@ -186,9 +204,9 @@ impl World {
     }
 
     pub fn tell_sink(&mut self, wire: usize, message: ToSink) {
-        self.over_wire(wire, SINK, |world, agent, link| {
+        self.over_wire(wire, SINK, move |world, agent, link| {
             world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
-            world.agents[agent].memory.hear_source(&message);
+            world.agents[agent].memory.hear_source(wire, &message);
             world.drive(agent, |core, now| core.handle_as_sink(now, link, message));
         });
     }
@@ -200,7 +218,7 @@ impl World {
         step: impl FnOnce(&mut Self, usize, LinkId) + 'static,
     ) {
         let End { agent, link, last, .. } = self.wires[wire].ends[side];
-        let at = last.max(self.now + self.latency(self.agents[agent].node));
+        let at = last.max(self.now + self.fabric.distance + self.latency(self.agents[agent].node));
         self.wires[wire].ends[side].last = at;
         self.at(at, Who::Agent(agent), move |world| {
             let open = world.agents[agent].wires.contains_key(&link);
@@ -217,6 +235,9 @@ impl World {
     /// Each end hears a little more, and learns of the loss in its own time. If an agent is the `cause`,
     /// its host may say so.
     pub fn cut(&mut self, wire: usize, cause: Option<usize>) {
+        if self.wires[wire].rail.is_some() {
+            return self.sever(wire);
+        }
         if std::mem::replace(&mut self.wires[wire].cut, true) {
             return;
         }
@@ -229,6 +250,7 @@ impl World {
                 world.trace(Who::Agent(agent), format_args!("loses {link:?}, refused: {refused}"));
                 let error = ErrorKind::PeerUnavailable.because("the link was cut");
                 world.agents[agent].wires.remove(&link);
+                world.tell_cards_down(agent, link, wire);
                 world.drive(agent, |core, now| core.link_down(now, link, &error, refused));
                 world.await_quiet(agent, link, wire);
             });
@@ -241,7 +263,9 @@ impl World {
         self.after(SILENCE, Who::Nature, move |world| {
             if matches!(world.agents[agent].process.life, Life::Frozen(since, _) if since == frozen)
             {
-                world.wires_of(agent).into_iter().for_each(|wire| world.cut(wire, None));
+                let mut links = world.wires_of(agent);
+                links.retain(|&wire| world.wires[wire].rail.is_none());
+                links.into_iter().for_each(|wire| world.cut(wire, None));
             }
         });
     }

@@ -42,8 +42,15 @@ impl Site {
         sites
     }
 
+    /// A machine of its own, with the default settings.
+    pub fn apart(machine: u8) -> Self {
+        let device_rings = DeviceRings::WherePossible;
+        Self { machine, namespace: 0, knows_its_place: true, first_release: false, device_rings }
+    }
+
     /// With only `tls` or `plain`, an agent cannot insist on device rings or talk to the first release.
-    pub fn do_without_nixl(&mut self) {
+    /// Nor has it any failover if it does.
+    pub fn make_flexible(&mut self) {
         (self.first_release, self.device_rings) = (false, DeviceRings::WherePossible);
     }
 
@@ -92,7 +99,16 @@ impl World {
     }
 
     pub fn check_to_source(&mut self, wire: usize, message: &ToSource) {
-        let new = matches!(message, ToSource::LendAs { .. } | ToSource::Settle { .. });
+        use ToSource::*;
+        match message {
+            Recall { .. } => self.note("segment recalled"),
+            NoRails => self.note("rails forsaken"),
+            _ => {}
+        }
+        let new = matches!(
+            message,
+            LendAs { .. } | Settle { .. } | Cards(_) | OpenStriped { .. } | NoRails | Pong
+        );
         assert!(!new || self.speaks_version_2(wire), "the first release was sent {message:?}");
         let ToSource::LendAs { lent: Lent::Host(why), .. } = message else { return };
         let (sink, source) = (self.wires[wire].sink(), self.wires[wire].source());
@@ -110,7 +126,7 @@ impl World {
             Cause::NoPeerAccess => !self.rdma && !apart,
             Cause::PeerOnHost => !self.rdma && here.is_neighbour_of(&there),
             Cause::LostPeers => !self.healed,
-            Cause::OtherCard => false,
+            Cause::OtherCard => self.agents[sink].movers.len() > 1,
             Cause::Transport => self.channels.as_ref().is_some_and(|it| it.transports.len() == 1),
             Cause::NoGpu | Cause::NoGpudirect | Cause::OldPeer => false,
         };
@@ -122,6 +138,9 @@ impl World {
         let what = match message {
             ToSink::Unsuitable { .. } => "device segment turned down",
             ToSink::Settled { .. } => "lost link settled",
+            ToSink::OpenRail { .. } => "rail asked for",
+            ToSink::Widen { .. } => "lane widened",
+            ToSink::Retire => "rail retired",
             _ => return,
         };
         assert!(self.speaks_version_2(wire), "the first release was sent {message:?}");

@@ -1,102 +1,44 @@
-//! An agent's memory, and a transport as unkind as a real one: nothing that it has started can be called
-//! back, and its pieces land in any order, however late.
+//! A transport as unkind as a real one: nothing that it has started can be called back, and its pieces
+//! land in any order, however late.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use kvferry::{Error, ErrorKind};
-use kvferry_agent::protocol::peer::{Remote, ToSink, ToSource};
-use kvferry_agent::protocol::{Cause, DeviceRings, LinkId, Order, Purpose, Read, Segment, Write};
-use kvferry_core::limits::{SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
+use kvferry_agent::protocol::peer::{Remote, ToSink};
+use kvferry_agent::protocol::{LinkId, Read, Write};
+use kvferry_core::limits::HOST_SLOT_BYTES;
 use kvferry_core::wire::SegmentId;
-use kvferry_core::wire::local::{self, Run, Slot};
+use kvferry_core::wire::local::{Run, Slot};
 
 use crate::cache::CELL_BYTES;
+use crate::cards::{Route, Thread, Trouble};
 use crate::faults::Fault;
-use crate::gpu::{is_for_device, key_of};
+use crate::gpu::key_of;
+use crate::memory::{Holder, Slots};
+use crate::scale::SCALE;
 use crate::time::{Micros, SECOND, Who};
 use crate::world::World;
 
-/// Send slots are tiny, so that a few tokens take many. Of a receive slot, only this much exists.
-pub const ROOM: usize = 512;
-
-pub type Slots = Rc<RefCell<Vec<[u8; ROOM]>>>;
-
-/// Who may touch a receive slot, going only by what its agent has said and heard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Holder {
-    Agent,
-    Wire(usize),
-    Worker,
-}
-
-#[derive(Default)]
-pub struct Memory {
-    slots: BTreeMap<SegmentId, Slots>,
-    holders: BTreeMap<SegmentId, [Holder; SEGMENT_SLOTS]>,
-    /// The worker whose pool each region is.
-    regions: BTreeMap<SegmentId, usize>,
-    quarantined: BTreeSet<SegmentId>,
-}
-
-impl Memory {
-    pub fn is_empty(&self) -> bool {
-        self.slots.is_empty() && self.regions.is_empty()
-    }
-
-    pub fn slots(&self, id: SegmentId) -> Slots {
-        self.slots.get(&id).expect("a segment is used after it was freed").clone()
-    }
-
-    pub fn free(&mut self, id: SegmentId, quarantined: bool) {
-        let known = self.slots.remove(&id).is_some() || self.regions.remove(&id).is_some();
-        assert!(known, "a segment was freed twice");
-        self.holders.remove(&id);
-        self.quarantined.extend(quarantined.then_some(id));
-    }
-
-    pub fn tell_source(&mut self, wire: usize, message: &ToSource) {
-        let (segment, granted) = match message {
-            ToSource::Lend { segment, free, .. } | ToSource::LendAs { segment, free, .. } => {
-                (segment.id, *free)
-            }
-            ToSource::Credit { slot } => (slot.segment, 1 << slot.index),
-            _ => return,
-        };
-        for index in (0..SEGMENT_SLOTS as u32).filter(|index| granted >> index & 1 == 1) {
-            let before = self.pass(Slot { segment, index }, Holder::Wire(wire));
-            assert_ne!(before, Some(Holder::Worker), "a slot was granted during its scatter");
-        }
-    }
-
-    pub fn hear_source(&mut self, message: &ToSink) {
-        match message {
-            ToSink::Filled { slot, .. } => drop(self.pass(*slot, Holder::Agent)),
-            ToSink::Return { segment } | ToSink::Unsuitable { segment, .. } => {
-                let holders = self.holders.get_mut(segment).into_iter().flatten();
-                holders
-                    .filter(|holder| **holder != Holder::Worker)
-                    .for_each(|h| *h = Holder::Agent);
-            }
-            _ => {}
-        }
-    }
-
-    pub fn hand_over(&mut self, slot: Slot) {
-        assert_eq!(self.pass(slot, Holder::Worker), Some(Holder::Agent));
-    }
-
-    pub fn emptied(&mut self, slot: Slot) {
-        self.pass(slot, Holder::Agent);
-    }
-
-    fn pass(&mut self, slot: Slot, to: Holder) -> Option<Holder> {
-        let holders = self.holders.get_mut(&slot.segment)?;
-        Some(std::mem::replace(&mut holders[slot.index as usize], to))
-    }
+/// A write that has been started.
+struct Flight {
+    agent: usize,
+    sink: usize,
+    link: LinkId,
+    /// `None` for a copy.
+    wire: Option<usize>,
+    /// The card's thread that has started it, if the front has not.
+    thread: Option<Thread>,
+    route: Option<Route>,
+    source: Slots,
+    from: Slot,
+    target: Arc<Remote>,
+    to: Slot,
+    /// What has kept a piece from landing, and until when.
+    held: Cell<Option<(Trouble, Micros)>>,
 }
 
 fn failure() -> Error {
@@ -104,64 +46,6 @@ fn failure() -> Error {
 }
 
 impl World {
-    pub fn allocate(&mut self, agent: usize, order: Order) {
-        let node = self.agents[agent].node;
-        let worker = self.sockets[self.agents[agent].sockets[&order.place.worker]].worker;
-        let on_host = |purpose: &Purpose| matches!(purpose, Purpose::Send | Purpose::Receive);
-        let (_, first) = &order.segments[0];
-        let forbidden = match self.agents[agent].site.choice() {
-            DeviceRings::Always => on_host(first) && order.place.gpu.is_some(),
-            DeviceRings::Never => is_for_device(first),
-            DeviceRings::WherePossible => false,
-        };
-        assert!(!forbidden, "a ring is ordered where it may not be: {order:?}");
-        let (for_device, delay) = (is_for_device(first), self.latency(node));
-        self.agents[agent].gpu.order(&order);
-        self.pending(delay, Who::Agent(agent), move |world| {
-            let failed = world.suffers(node, Fault::NoMemory, 2);
-            if failed && for_device {
-                world.agents[agent].gpu.refuse(&order);
-            }
-            if failed && for_device && world.rng.bool() {
-                let why = Cause::NoMemory.because("the GPU is full");
-                return world.drive(agent, |core, now| core.no_device_ring(now, order.id, why));
-            }
-            let made = if failed {
-                Err(ErrorKind::Memory.because("out of memory"))
-            } else {
-                // Some device rings come short, so that a few faults leave them with no segment.
-                let most = if for_device { world.pick([2, 3, usize::MAX]) } else { usize::MAX };
-                let items = order.segments.iter().take(most);
-                Ok(items.map(|(id, purpose)| world.make(agent, worker, *id, purpose)).collect())
-            };
-            world.trace(Who::Agent(agent), format_args!("{order:?}, made: {}", made.is_ok()));
-            world.drive(agent, |core, now| core.allocated(now, order.id, made));
-        });
-    }
-
-    fn make(&mut self, agent: usize, worker: usize, id: SegmentId, purpose: &Purpose) -> Segment {
-        let (slots, slot_len) = match purpose {
-            Purpose::Send | Purpose::DeviceSend => {
-                (self.pick([2, 4, 16]), self.pick([ROOM / 4, ROOM / 2, ROOM]))
-            }
-            Purpose::Receive | Purpose::DeviceReceive => (SEGMENT_SLOTS, SMALLEST_SLOT_BYTES),
-            Purpose::Import(_, len) => (1, *len as usize),
-        };
-        let memory = &mut self.agents[agent].memory;
-        if let Purpose::Import(..) = purpose {
-            memory.regions.insert(id, worker);
-        } else {
-            memory.slots.insert(id, Rc::new(vec![[0; ROOM]; slots].into()));
-            memory.holders.insert(id, [Holder::Agent; SEGMENT_SLOTS]);
-        }
-        let remote = Remote { id, len: (slots * slot_len) as u64, nixl: None };
-        let (remote, memory) = match is_for_device(purpose) {
-            true => (self.agents[agent].gpu.make(remote), local::Memory::Device([0; 64])),
-            false => (remote, local::Memory::Host),
-        };
-        Segment { remote, slots: slots as u32, slot_len, memory, backing: String::new() }
-    }
-
     /// When each of two pieces lands, from now.
     fn landings(&mut self, node: usize) -> [Micros; 2] {
         [(); 2].map(|()| self.transfer_time(node))
@@ -176,44 +60,43 @@ impl World {
     }
 
     pub fn write(&mut self, agent: usize, write: Write) {
-        let Write { link, from, ref to, index, offset, len, .. } = write;
-        assert_eq!(offset, index as usize * SMALLEST_SLOT_BYTES);
-        let wire = (link != LinkId::LOCAL).then(|| self.agents[agent].wires[&link]);
-        let sink = wire.map_or(agent, |wire| self.wires[wire].sink());
+        let flight = Rc::new(self.flight(agent, &write));
+        let Flight { sink, link, wire, thread, from, to, .. } = *flight;
         let node = self.agents[if self.rng.bool() { agent } else { sink }].node;
         self.check_slots(agent, sink, wire, &write);
-        let (target, to) = (to.clone(), Slot { segment: to.id, index });
-        let source = self.agents[agent].memory.slots(from.segment);
+        let (len, on_gpu) = (write.len / SCALE, key_of(&write.to).is_some());
 
-        let on_host = key_of(&target).is_none() && !self.agents[agent].gpu.holds(from.segment);
-        if let Some(wire) = wire.filter(|_| on_host && self.rng.u32(..4) == 0) {
+        let on_host = !on_gpu && !self.agents[agent].gpu.holds(from.segment);
+        if let Some(wire) = wire.filter(|_| on_host && self.log.is_none() && self.one_in(4)) {
+            let bytes = flight.source.borrow()[from.index as usize][..len].to_vec();
+            let carry = ToSink::Carry { slot: to, bytes };
+            if let Some(thread) = thread {
+                self.note("write carried by its rail");
+                return self.carry_on_rail(thread, link, from, carry);
+            }
             self.note("write carried by its link");
-            let bytes = source.borrow()[from.index as usize][..len].to_vec();
-            self.tell_sink(wire, ToSink::Carry { slot: to, bytes });
+            self.tell_sink(wire, carry);
             return self.drive(agent, |core, now| core.written(now, link, from, Ok(())));
         }
 
-        let (mut landings, middle) = (self.landings(node), self.rng.usize(..=len));
-        if let Some(wire) = wire.filter(|_| key_of(&target).is_some())
+        self.log.iter_mut().for_each(|log| log.write_began());
+        let crossing = flight.route.map_or(0, |route| self.fabric.send(route, write.len, self.now));
+        let mut landings = self.landings(node).map(|delay| crossing + delay);
+        if let Some(wire) = wire.filter(|_| on_gpu)
             && self.suffers(node, Fault::CutDuringWrite, 4)
         {
             landings[1] = self.rng.u64(..6 * SECOND);
-            self.cut(wire, None);
+            self.cut(self.wires[wire].rail.as_ref().map_or(wire, |rail| rail.link), None);
         }
+        let middle = self.rng.usize(..=len);
         for (delay, piece) in landings.into_iter().zip([0..middle, middle..len]) {
-            let (source, corrupt) = (source.clone(), self.suffers(node, Fault::Corruption, 20));
-            if let Some(wire) = wire.map(|wire| &mut self.wires[wire]) {
-                wire.last_landing = wire.last_landing.max(self.now + delay);
-            }
-            let target = target.clone();
-            self.pending(delay, Who::Nature, move |world| {
-                if wire.is_some_and(|wire| world.stops(wire, &target)) {
-                    return;
-                }
-                let mut bytes = source.borrow()[from.index as usize];
-                bytes[piece.start.min(len - 1)] ^= u8::from(corrupt);
-                world.land(sink, wire, to, &bytes, piece);
-            });
+            let damage = self.suffers(node, Fault::Corruption, 20);
+            self.send_piece(
+                delay,
+                flight.clone(),
+                piece.clone(),
+                damage.then_some(piece.start.min(len - 1)),
+            );
         }
 
         if wire.is_some() && self.suffers(node, Fault::LostWrite, 100) {
@@ -223,13 +106,96 @@ impl World {
         let failed = self.suffers(node, Fault::FailedTransfer, 20);
         let end = landings[0].max(landings[1]);
         let end = if failed && wire.is_some() { self.rng.u64(..=end) } else { end };
-        let delay = end + self.latency(node);
-        self.after(delay, Who::Agent(agent), move |world| {
-            let lost = failed || world.agents[sink].process.is_dead();
-            let outcome = if lost { Err(failure()) } else { Ok(()) };
-            world.trace(Who::Agent(agent), format_args!("wrote {from:?} to {to:?}: {outcome:?}"));
-            world.drive(agent, |core, now| core.written(now, link, from, outcome));
+        let delay = end + self.fabric.distance + self.latency(node);
+        self.after(delay, Who::Agent(agent), move |world| world.end_write(flight, failed));
+    }
+
+    fn flight(&self, agent: usize, write: &Write) -> Flight {
+        let &Write { link, from, ref to, index, offset, .. } = write;
+        assert_eq!(offset, index as usize * HOST_SLOT_BYTES);
+        let here = &self.agents[agent];
+        let rail = here.rails.get(&link).copied();
+        let wire = rail.or_else(|| (link != LinkId::LOCAL).then(|| here.wires[&link]));
+        let sink = wire.map_or(agent, |wire| self.wires[wire].sink());
+        let there = &self.agents[sink];
+        let (card, their_card) = (here.gpu.card_of(from.segment), there.gpu.card_of(to.id));
+        let has_cards = wire.is_some() && !here.movers.is_empty() && !there.movers.is_empty();
+        let route = has_cards.then_some([(here.node, card), (there.node, their_card)]);
+        if let Some(rail) = rail.and_then(|wire| self.wires[wire].rail.as_ref()) {
+            assert_eq!(
+                rail.cards,
+                [Some(their_card), Some(card)],
+                "a slot of another card is used"
+            );
+            assert_eq!(self.fabric.separates(route.unwrap()), None, "a rail joins two switches");
+        }
+        Flight {
+            agent,
+            sink,
+            link,
+            wire,
+            thread: rail.map(|_| Thread { agent, card }),
+            route,
+            source: here.memory.slots(from.segment),
+            from,
+            target: to.clone(),
+            to: Slot { segment: to.id, index },
+            held: Cell::new(None),
+        }
+    }
+
+    /// The send slot is read as the piece lands, by when it may hold other bytes.
+    fn send_piece(
+        &mut self,
+        delay: Micros,
+        flight: Rc<Flight>,
+        piece: Range<usize>,
+        damage: Option<usize>,
+    ) {
+        if let Some(wire) = flight.wire.map(|wire| &mut self.wires[wire]) {
+            wire.last_landing = wire.last_landing.max(self.now + delay);
+        }
+        self.pending(delay, Who::Nature, move |world| {
+            let Flight { sink, wire, route, from, to, .. } = *flight;
+            if let Some((trouble, until)) =
+                route.and_then(|it| world.fabric.obstacle(it, world.now))
+            {
+                world.note("write held back");
+                flight.held.set(Some((trouble, until)));
+                return world.send_piece(until - world.now, flight, piece, damage);
+            }
+            if wire.is_some_and(|wire| world.stops(wire, &flight.target)) {
+                return;
+            }
+            if flight.thread.is_some()
+                && flight.held.get().is_some()
+                && world.wires[wire.unwrap()].cut
+            {
+                world.note("write of a retired rail landed late");
+            }
+            let mut bytes = flight.source.borrow()[from.index as usize];
+            damage.into_iter().for_each(|at| bytes[at] ^= 1);
+            world.land(sink, wire, to, &bytes, piece);
         });
+    }
+
+    fn end_write(&mut self, flight: Rc<Flight>, failed: bool) {
+        let Flight { agent, sink, link, thread, from, to, .. } = *flight;
+        let held = flight
+            .held
+            .get()
+            .filter(|(trouble, until)| *trouble == Trouble::Reported || *until >= self.now);
+        if let Some((Trouble::Silent, until)) = held.filter(|_| !failed) {
+            return self.at(until + 1, Who::Agent(agent), move |w| w.end_write(flight, false));
+        }
+        let lost = failed || held.is_some() || self.agents[sink].process.is_dead();
+        let outcome = if lost { Err(failure()) } else { Ok(()) };
+        self.trace(Who::Agent(agent), format_args!("wrote {from:?} to {to:?}: {outcome:?}"));
+        self.log.iter_mut().for_each(|log| log.write_ended(self.now, !lost));
+        match thread {
+            Some(thread) => self.card_wrote(thread, link, from, outcome),
+            None => self.drive(agent, |core, now| core.written(now, link, from, outcome)),
+        }
     }
 
     pub fn land(
@@ -274,7 +240,7 @@ impl World {
         let node =
             self.agents[if self.rng.bool() { agent } else { self.wires[wire].source() }].node;
         let (landings, middle) = (self.landings(node), self.rng.usize(..=read.runs.len()));
-        let failed = Rc::new(std::cell::Cell::new(self.suffers(node, Fault::FailedTransfer, 6)));
+        let failed = Rc::new(Cell::new(self.suffers(node, Fault::FailedTransfer, 6)));
         for (delay, runs) in landings.into_iter().zip([&read.runs[..middle], &read.runs[middle..]])
         {
             let (runs, failed, ends) =

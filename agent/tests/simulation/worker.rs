@@ -9,17 +9,18 @@ use kvferry::{Error, ErrorKind};
 use kvferry_core::channels::Channels;
 use kvferry_core::engine::{Engine, Job};
 use kvferry_core::limits::{HEARTBEAT, SILENCE};
-use kvferry_core::wire::local::{Gpu, Holding, Memory, ToAgent, ToWorker};
+use kvferry_core::wire::local::{Gpu, Holding, Memory, Slot, ToAgent, ToWorker};
 use kvferry_core::wire::{PoolId, SegmentId};
 
 use crate::cache::Cache;
+use crate::memory::{ROOM, Slots};
 use crate::network::Socket;
 use crate::requests::Ledger;
 use crate::time::{Life, MS, Micros, Process, Who};
-use crate::transport::{ROOM, Slots};
 use crate::world::World;
 
 const RECONNECT: Micros = 100 * MS;
+const POOL_TOKENS: usize = 96;
 
 /// The place that a worker's successor takes over.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +49,8 @@ pub struct Worker {
     gpu: bool,
     /// Whether it says that it cannot map a device ring.
     pub lacks_ipc: bool,
+    /// Such a worker is played by one that speaks version 1, and so is given no queues.
+    pub first_release: bool,
     direct: bool,
     threads: u32,
     /// Copies that are inside their gates, for slots and for frames.
@@ -61,6 +64,8 @@ struct Connection {
     heard: Instant,
     beat: Instant,
     segments: BTreeMap<SegmentId, Slots>,
+    /// Which queue each unanswered request came by.
+    origins: BTreeMap<Slot, usize>,
     registered: bool,
     /// Whether it is only kept to see out the direct reads.
     leaving: bool,
@@ -107,18 +112,22 @@ fn lost() -> Error {
 impl World {
     pub fn start_worker(&mut self, seat: Seat) {
         let (worker, ranks) = (self.workers.len(), self.models[seat.model].len());
+        let tokens = self.log.as_ref().map_or(POOL_TOKENS, |log| log.tokens);
+        // Neither the first release nor the direct path has failover.
+        let (drawn, striped) = (self.log.is_none(), self.weather.cards_only);
         let new = Worker {
             process: Process::new(&mut self.rng),
             seat,
             engine: Engine::new(self.rng.u64(..)),
             channels: Channels::default(),
-            cache: Cache::new(&mut self.rng, seat.rank, ranks),
+            cache: Cache::new(&mut self.rng, seat.rank, ranks, tokens),
             pool: seat.new_pool(&mut self.rng),
             ledger: Ledger::default(),
-            gpu: !self.one_in(4),
+            gpu: drawn && !self.one_in(4),
             lacks_ipc: !self.sites[seat.node].insists() && self.one_in(16),
-            direct: !self.one_in(4),
-            threads: self.rng.u32(1..=3),
+            first_release: !striped && self.channels.is_none() && self.one_in(12),
+            direct: !striped && !self.one_in(4),
+            threads: if drawn { self.rng.u32(1..=3) } else { 16 },
             copying: 0,
             connection: None,
             asleep_until: 0,
@@ -162,6 +171,7 @@ impl World {
             heard: now,
             beat: now,
             segments: Default::default(),
+            origins: Default::default(),
             registered: Default::default(),
             leaving: Default::default(),
             dismissed: Default::default(),
@@ -230,12 +240,34 @@ impl World {
                 worker.engine.add_pool(pool, worker.cache.layout.clone(), direct);
                 connection.registered = true;
             }
+            Some(ToWorker::Queue) => self.take_queue(socket),
             Some(ToWorker::Connection(new)) => self.take_connection(index, &new, fd.unwrap()),
             Some(message) => {
                 worker.ledger.hear(now, &message);
                 worker.channels.handle(now, message, &mut worker.engine);
             }
         }
+        self.react(index);
+    }
+
+    pub fn worker_reads_queue(&mut self, socket: usize, card: usize, message: ToWorker) {
+        let index = self.sockets[socket].worker;
+        self.trace(Who::Worker(index), format_args!("from card {card}: {message:?}"));
+        let now = self.clock(index);
+        let worker = &mut self.workers[index];
+        let Some(connection) = worker.connection.as_mut().filter(|c| c.socket == socket) else {
+            return;
+        };
+        if let ToWorker::Fill { slot, .. } | ToWorker::Arrived { slot, .. } = message {
+            connection.origins.insert(slot, card);
+        }
+        let arrival = match message {
+            ToWorker::Arrived { leg, .. } => Some(worker.ledger.arrived_by(leg, card)),
+            _ => None,
+        };
+        worker.ledger.hear(now, &message);
+        worker.engine.handle(now, message);
+        arrival.flatten().into_iter().for_each(|what| self.note(what));
         self.react(index);
     }
 
@@ -284,8 +316,12 @@ impl World {
         let now = self.clock(index);
         while self.workers[index].copying < self.workers[index].threads {
             let worker = &mut self.workers[index];
-            let Some(job) = worker.engine.poll_job(now) else { return };
             let connection = worker.connection.as_ref().unwrap();
+            let mapped = |slot: Slot| {
+                connection.segments.contains_key(&slot.segment)
+                    || !connection.origins.contains_key(&slot)
+            };
+            let Some(job) = worker.engine.poll_job_in(now, mapped) else { return };
             let slots = connection.segments.get(&job.slot.segment).expect("a job's ring is mapped");
             let (slots, socket, node) = (slots.clone(), connection.socket, worker.seat.node);
             worker.copying += 1;
@@ -321,8 +357,14 @@ impl World {
                 break;
             };
             worker.ledger.assert_leased(now, &message);
-            if let Some(socket) = worker.connection.as_ref().map(|connection| connection.socket) {
-                self.tell_agent(socket, Some(message));
+            let Some(Connection { socket, origins, .. }) = &mut worker.connection else { continue };
+            let queue = match &message {
+                ToAgent::Filled { slot, .. } | ToAgent::Emptied { slot } => origins.remove(slot),
+                _ => None,
+            };
+            match (*socket, queue) {
+                (socket, Some(card)) => self.queue_to_card(socket, card, message),
+                (socket, None) => self.tell_agent(socket, Some(message)),
             }
         }
         while let Some(event) = self.workers[index].engine.poll_event() {

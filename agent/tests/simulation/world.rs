@@ -8,8 +8,10 @@ use fastrand::Rng;
 use kvferry_core::limits::CHANNEL_IDLE;
 
 use crate::agent::Agent;
+use crate::cards::Fabric;
 use crate::channels::{Setup, Stream};
 use crate::faults::{Fault, Weather};
+use crate::figures::Log;
 use crate::network::{Socket, Wire};
 use crate::requests::Request;
 use crate::site::Site;
@@ -36,6 +38,9 @@ pub struct World {
     pub channels: Option<Setup>,
     /// Whether the faults are over, and the cluster has been calm since.
     pub healed: bool,
+    /// Set in a directed test, whose pulls are long and whole, between host pools with full rings.
+    pub log: Option<Log>,
+    pub fabric: Fabric,
     pub sites: Vec<Site>,
     /// The present agent of each node.
     pub nodes: Vec<usize>,
@@ -48,7 +53,7 @@ pub struct World {
     pub streams: Vec<Stream>,
     pub requests: Vec<Request>,
     agenda: Agenda,
-    tally: Tally,
+    pub tally: Tally,
     tracing: bool,
 }
 
@@ -75,20 +80,19 @@ impl World {
         world.tally
     }
 
-    fn new(seed: u64, tracing: bool) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let nodes = rng.usize(2..=4);
-        let weather = Weather::draw(&mut rng, nodes);
-        let channels = Setup::draw(seed);
-        let mut world = Self {
+    /// With no processes yet.
+    pub fn empty(rng: Rng, weather: Weather, sites: Vec<Site>, fabric: Fabric) -> Self {
+        Self {
             now: 0,
             healed: false,
-            sites: Site::draw(&mut rng, nodes, &weather),
+            nodes: vec![0; sites.len()],
+            sites,
             weather,
-            pace: rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap(),
-            rdma: rng.bool() && channels.is_none(),
-            channels,
-            nodes: vec![0; nodes],
+            fabric,
+            log: None,
+            pace: 1,
+            rdma: true,
+            channels: None,
             models: Vec::new(),
             agents: Vec::new(),
             workers: Vec::new(),
@@ -98,12 +102,33 @@ impl World {
             requests: Vec::new(),
             agenda: Agenda::default(),
             tally: Tally::new(),
-            tracing,
+            tracing: false,
             rng,
-        };
-        if world.channels.as_ref().is_some_and(|setup| setup.transports.len() == 1) {
-            world.sites.iter_mut().for_each(Site::do_without_nixl);
         }
+    }
+
+    fn new(seed: u64, tracing: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let (nodes, pace) = (rng.usize(2..=4), rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap());
+        let channels = Setup::draw(seed);
+        let weather = match channels.is_none() && rng.u32(..5) == 0 {
+            true => Weather::cards_only(nodes),
+            false => Weather::draw(&mut rng, nodes),
+        };
+        let mut sites = Site::draw(&mut rng, nodes, &weather);
+        let mut fabric = Fabric::draw(&mut rng, nodes, pace, weather.cards_only);
+        let without_nixl = channels.as_ref().is_some_and(|setup| setup.transports.len() == 1);
+        if without_nixl || weather.cards_only {
+            sites.iter_mut().for_each(Site::make_flexible);
+        }
+        if without_nixl {
+            fabric.switches.iter_mut().for_each(Vec::clear);
+        }
+        // A ring that must be on its GPU can use only one card, which has to reach every other.
+        fabric.isolated.take_if(|_| sites.iter().any(Site::insists));
+        let rdma = rng.bool() && channels.is_none();
+        let mut world =
+            Self { pace, rdma, channels, tracing, ..Self::empty(rng, weather, sites, fabric) };
         (0..nodes).for_each(|node| world.start_agent(node));
         for model in 0..world.rng.usize(2..=3) {
             let ranks = world.pick([1, 1, 2, 2, 4]);
@@ -131,7 +156,11 @@ impl World {
                 let delay = self.rng.u64(..20 * self.pace);
                 self.after(delay, Who::Nature, Fault::strike);
             }
-            let pause = 30 * self.pace + self.spread(3 * SECOND);
+            for _ in 0..if self.weather.may_bring(Fault::Card) { 3 } else { 0 } {
+                let delay = self.rng.u64(..40 * self.pace);
+                self.after(delay, Who::Nature, Fault::strike_a_card);
+            }
+            let pause = 40 * self.pace + self.spread(3 * SECOND);
             self.advance(pause);
         }
         self.weather.raging = false;
@@ -149,7 +178,7 @@ impl World {
         self.await_calm();
     }
 
-    fn await_calm(&mut self) {
+    pub fn await_calm(&mut self) {
         self.wait_for(Self::unrest);
     }
 
@@ -172,6 +201,10 @@ impl World {
         if !self.wires.iter().all(Wire::is_settled) {
             return Some("a link is half open");
         }
+        let mut rails = self.wires.iter().filter_map(|wire| wire.rail.as_ref());
+        if rails.any(|rail| rail.dooms_its_link() && !self.wires[rail.link].cut) {
+            return Some("a link has lost a rail's connection");
+        }
         let workers = self.models.iter().flatten().map(|&worker| &self.workers[worker]);
         let agents = self.nodes.iter().map(|&agent| &self.agents[agent]);
         workers.filter_map(Worker::unrest).chain(agents.filter_map(Agent::unrest)).next()
@@ -188,7 +221,7 @@ impl World {
             .then_some("memory outlives its worker")
     }
 
-    fn advance(&mut self, by: Micros) {
+    pub fn advance(&mut self, by: Micros) {
         let until = self.now + by;
         while let Some((at, who, step)) = self.agenda.pop(until) {
             self.now = at;

@@ -12,6 +12,7 @@ use kvferry_core::wire::local::ToWorker;
 
 use super::{Descriptor, End, OFFERING, PULLING, Stream};
 use crate::faults::Fault;
+use crate::network::SINK;
 use crate::time::{MS, Micros, SECOND, Who};
 use crate::world::World;
 
@@ -67,6 +68,9 @@ impl World {
         if matches!(verdict, Verdict::UnknownLink) {
             return self.after(REDIAL, Who::Agent(caller), move |world| world.call(dial));
         }
+        if claim.rail.is_some() {
+            return self.answer_rail(listener, dial, verdict);
+        }
         let fd = self.open_stream([caller, listener], claim.transport == Transport::Tls);
         if self.agents[caller].process.is_dead() {
             self.close_descriptor(fd);
@@ -82,6 +86,22 @@ impl World {
             let core = &mut world.agents[listener].core;
             let handover = accepted.then(|| core.accepted(now, &claim)).flatten();
             world.hand_over(listener, handover, vec![fd.other()]);
+        });
+    }
+
+    fn answer_rail(&mut self, listener: usize, dial: Dial, verdict: Verdict) {
+        let (claim, caller) = (dial.connect.claim, dial.agent);
+        let accepted = matches!(verdict, Verdict::Accepted { .. });
+        let wire = accepted.then(|| self.open_rail(caller, listener, &claim));
+        if let Some(wire) = wire {
+            let delay = self.rng.u64(..self.pace);
+            self.after(delay, Who::Agent(listener), move |world| world.accept_rail(wire, &claim));
+        }
+        // TCP, TLS and the claim take a round trip each.
+        let delay = 6 * self.fabric.distance + self.latency(self.agents[caller].node);
+        self.after(delay, Who::Agent(caller), move |world| match dial.accepted.take() {
+            Some(_) => world.conclude_rail(caller, dial.connect, Ok(verdict), wire),
+            None => wire.into_iter().for_each(|wire| world.close_rail_end(wire, SINK)),
         });
     }
 
@@ -117,6 +137,9 @@ impl World {
         let Some(fds) = dial.accepted.take() else { return };
         let Connect { link, claim, .. } = dial.connect;
         self.trace(Who::Agent(dial.agent), format_args!("has dialled {claim:?}: {outcome:?}"));
+        if claim.rail.is_some() {
+            return self.conclude_rail(dial.agent, dial.connect, outcome, None);
+        }
         let agent = &mut self.agents[dial.agent];
         let (now, channel) = (agent.process.clock(self.now), claim.channel.map(|it| it.id));
         let handover = agent.core.connected(now, link, channel, outcome);

@@ -12,8 +12,8 @@ use kvferry_core::wire::frame::Head;
 use super::{Arrival, Descriptor, Frame, OFFERING};
 use crate::agent::assert_no_accusation;
 use crate::faults::Fault;
+use crate::memory::ROOM;
 use crate::time::Who;
-use crate::transport::ROOM;
 use crate::worker::Worker;
 use crate::world::World;
 
@@ -191,7 +191,7 @@ impl World {
             self.wake_senders(thread);
             return false;
         }
-        let capacity = self.pick([ROOM / 4, ROOM / 2, ROOM]);
+        let capacity = self.pick([ROOM / 8, ROOM / 4, ROOM / 2]);
         let Worker { channels, engine, copying, .. } = &mut self.workers[worker];
         let Some(gathering) = channels.gather(now, channel, capacity, engine) else {
             let messages = channels.take_messages(channel);

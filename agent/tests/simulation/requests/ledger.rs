@@ -1,7 +1,7 @@
 //! What a worker's caller knows of its transfers. It keeps their deadlines by the manual's rules, apart
 //! from the engine.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use kvferry::Key;
@@ -23,6 +23,9 @@ pub struct Ledger {
     /// Those on channels, by the pulling worker's names for them.
     channel_legs: BTreeMap<(ChannelId, LegId), (PoolId, Key)>,
     fills: BTreeMap<Slot, LegId>,
+    /// The legs of its pulls that have been answered, and the card of each one's latest slot.
+    answered: BTreeSet<LegId>,
+    cards: BTreeMap<LegId, usize>,
 }
 
 pub struct Offered {
@@ -53,6 +56,7 @@ impl Ledger {
                 self.legs.insert(*leg, (open.source, open.request.read::<Request>().unwrap().key));
             }
             ToWorker::Fill { leg, slot, .. } => drop(self.fills.insert(*slot, *leg)),
+            ToWorker::Reply { leg, .. } => drop(self.answered.insert(*leg)),
             ToWorker::Notify { pool, notice } => {
                 if let Notice { key, news: News::Renew(lease) } = notice.read().unwrap() {
                     let offers =
@@ -62,6 +66,13 @@ impl Ledger {
             }
             _ => {}
         }
+    }
+
+    /// What is of note in a slot's arrival by a card's queue.
+    pub fn arrived_by(&mut self, leg: LegId, card: usize) -> Option<&'static str> {
+        let striped = self.cards.insert(leg, card).is_some_and(|before| before != card);
+        let early = !self.answered.contains(&leg);
+        early.then_some("slot ahead of its reply").or(striped.then_some("leg striped"))
     }
 
     pub fn hear_peer(&mut self, channel: ChannelId, message: &Message) {

@@ -39,7 +39,8 @@ impl World {
         let (sources, sinks) = (self.models[source].clone(), self.models[sink].clone());
         let (request, fickle) = (self.requests.len(), may_be_fickle && self.one_in(3));
         let spared = |&worker: &usize| self.weather.spares(self.workers[worker].seat.node);
-        let must_succeed = !fickle && sources.iter().chain(&sinks).all(spared);
+        let must_succeed =
+            !fickle && (self.weather.cards_only || sources.iter().chain(&sinks).all(spared));
         let mut tickets = Vec::new();
         for index in sources {
             let worker = &mut self.workers[index];
@@ -63,6 +64,7 @@ impl World {
             }
         }
         let tokens = self.rng.usize(1..=if may_be_fickle { 12 } else { 4 });
+        let tokens = self.log.as_ref().map_or(tokens, |log| log.tokens);
         let fingerprint = if self.one_in(4) { request.to_le_bytes().into() } else { Vec::new() };
         self.trace(Who::Nature, format_args!("request {request}, must succeed: {must_succeed}"));
         self.requests.push(Request { source, tickets, tokens, fingerprint, fickle, must_succeed });
@@ -128,7 +130,8 @@ impl World {
         let Request { tokens, ref fingerprint, .. } = self.requests[request];
         let fingerprint = fingerprint.clone();
         let Some(sequence) = self.take_blocks(index, request, 0, tokens) else { return };
-        let (now, lease, complete) = (self.clock(index), self.allowance(request), !self.one_in(3));
+        let (now, lease, complete) =
+            (self.clock(index), self.allowance(request), self.log.is_some() || !self.one_in(3));
         let max_lease = lease + Duration::from_secs(self.rng.u64(..3));
         let given = if complete { sequence.blocks.len() } else { 1 };
         let blocks = sequence.blocks[..given].to_vec().into();
@@ -232,9 +235,10 @@ impl World {
 impl World {
     fn pull(&mut self, index: usize, request: usize) {
         let Request { tokens: offered, fickle, .. } = self.requests[request];
-        let tokens = self.one_in(2).then(|| self.rng.usize(1..=offered));
+        let drawn = self.log.is_none();
+        let tokens = (drawn && self.one_in(2)).then(|| self.rng.usize(1..=offered));
         let end = tokens.unwrap_or(offered);
-        let skip_tokens = if self.one_in(4) { self.rng.usize(..=end) } else { 0 };
+        let skip_tokens = if drawn && self.one_in(4) { self.rng.usize(..=end) } else { 0 };
         let Some(sequence) = self.take_blocks(index, request, skip_tokens, end) else { return };
         let right_fingerprint = !(fickle && self.one_in(10));
         let pull = NewPull {
@@ -265,6 +269,7 @@ impl World {
         let delay = self.rng.u64(..self.pace);
         self.after(delay, Who::Worker(index), move |world| {
             let now = world.clock(index);
+            world.log.iter_mut().for_each(|log| log.began = world.now);
             world.workers[index].engine.start_pull(now, id);
             world.react(index);
         });
@@ -310,6 +315,10 @@ impl World {
                 self.assert_right(index, id, &stats);
                 self.note(format!("pull: {}", stats.path));
                 self.note_transport(&stats);
+                self.log.iter_mut().for_each(|log| log.ended = Some(self.now));
+                if self.weather.cards_only && self.tally.contains_key("rail retired") {
+                    self.note("card's failure survived");
+                }
             }
             Err(error) => {
                 self.failed(request, &error);
