@@ -91,6 +91,6 @@ pub const TRIAL_PATIENCE: Duration = Duration::from_millis(100);
 pub const TRIAL_WAIT: Duration = Duration::from_secs(4);
 /// The pause before a card that reaches none of a peer's is tried again.
 pub const CARD_RETRY: Duration = Duration::from_secs(1);
-/// The same for two cards that each reach others. They are most likely on different rails.
+/// The same for two cards that each reach others, and never have each other. They are most likely on different rails.
 pub const PAIR_RETRY: Duration = Duration::from_secs(60);
 pub const CARD_NAME_BYTES: usize = 128;

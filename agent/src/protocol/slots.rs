@@ -96,6 +96,7 @@ impl Core {
                     self.sink.rails.rail_down(rail, &ending, &mut self.cx);
                 }
             }
+            Report::Paced(link) => self.source.striping.look_again(link, &mut self.cx),
             // A peer that may not be dialled now is tried again.
             Report::Absent(address) => drop(self.sink.routes.link(address, &mut self.cx)),
         }

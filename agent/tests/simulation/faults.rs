@@ -27,6 +27,8 @@ pub enum Fault {
     NoNewKey,
     /// A link is cut while a slow write to a GPU is under way.
     CutDuringWrite,
+    /// A link stalls before a reply, which the slots on its rails overtake, and may then be closed.
+    SlowReply,
     /// A card or a path fails or slows down, and comes back.
     Card,
 }
@@ -35,7 +37,7 @@ use Fault::*;
 
 const BLOWS: [Fault; 7] =
     [KillAgent, KillWorker, FreezeAgent, FreezeWorker, Drain, CutLink, ReplacePool];
-const MISHAPS: [Fault; 10] = [
+const MISHAPS: [Fault; 11] = [
     Lag,
     SlowTransfer,
     FailedTransfer,
@@ -45,6 +47,7 @@ const MISHAPS: [Fault; 10] = [
     NoReach,
     NoNewKey,
     CutDuringWrite,
+    SlowReply,
     Card,
 ];
 

@@ -87,6 +87,7 @@ const EXPECTED: &[&str] = &[
     "idle channels closed",
     "host memory: other_card",
     "card's failure survived",
+    "lane widened",
     "leg striped",
     "rail connection broken",
     "rail retired",

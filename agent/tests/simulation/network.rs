@@ -13,6 +13,7 @@ use kvferry_core::wire::local::{ToAgent, ToWorker};
 use crate::agent::Agent;
 use crate::cards::Rail;
 use crate::channels::Descriptor;
+use crate::faults::Fault;
 use crate::queues::Queue;
 use crate::scale;
 use crate::time::{Life, MS, Micros, Who};
@@ -204,6 +205,17 @@ impl World {
     }
 
     pub fn tell_sink(&mut self, wire: usize, message: ToSink) {
+        let source = self.wires[wire].source();
+        if matches!(message, ToSink::Reply { .. })
+            && self.suffers(self.agents[source].node, Fault::SlowReply, 3)
+        {
+            let last = &mut self.wires[wire].ends[SINK].last;
+            *last = (*last).max(self.now + 30 * self.pace);
+            let delay = self.rng.u64(..60 * self.pace);
+            if delay < 30 * self.pace {
+                self.pending(delay, Who::Nature, move |world| world.cut(wire, Some(source)));
+            }
+        }
         self.over_wire(wire, SINK, move |world, agent, link| {
             world.trace(Who::Agent(agent), format_args!("from {link:?}: {message:?}"));
             world.agents[agent].memory.hear_source(wire, &message);

@@ -80,6 +80,11 @@ impl World {
         }
 
         self.log.iter_mut().for_each(|log| log.write_began());
+        if let Some(card) = flight.route.map(|route| self.pick(route))
+            && self.suffers(card.0, Fault::Card, 8)
+        {
+            self.trouble_card(card);
+        }
         let crossing = flight.route.map_or(0, |route| self.fabric.send(route, write.len, self.now));
         let mut landings = self.landings(node).map(|delay| crossing + delay);
         if let Some(wire) = wire.filter(|_| on_gpu)

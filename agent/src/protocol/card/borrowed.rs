@@ -152,6 +152,13 @@ impl Borrowed {
         }
     }
 
+    /// The lane has a new leg. Its sink may have ignored an earlier one's need, as that had closed.
+    pub fn ask_anew(&mut self, lane: LaneId) {
+        if self.of_lane(&lane).next().is_none() {
+            self.asked.remove(&lane);
+        }
+    }
+
     /// Chooses the send slots for each new loan whose lane has a `ring` with bytes to send.
     pub fn pair(
         &mut self,

@@ -36,6 +36,8 @@ pub(crate) enum Report {
     Dismissed(WorkerId, Error),
     /// A rail that had a connection of its own is down.
     RailDown(RailId, Ending),
+    /// The rate of one of the link's rails has changed, while a leg uses several.
+    Paced(LinkId),
     /// A lost peer still holds a device segment, and is worth dialling.
     Absent(SocketAddr),
 }

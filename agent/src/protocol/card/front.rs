@@ -225,6 +225,9 @@ impl Card {
         // The card's thread may have lost the rail since the front thread last looked.
         if self.knows(flow.lane.0) {
             self.ping(flow.lane.0, false);
+            if self.cx.is_wired(flow.lane.0) {
+                self.scheduler.borrowed.ask_anew(flow.lane);
+            }
             self.scheduler.add(leg, flow);
         }
     }
@@ -273,9 +276,9 @@ impl Card {
         rail.into_iter().for_each(|rail| self.lender.want((rail, lane), &mut self.cx));
     }
 
-    /// The worker wants no more of the leg's slots.
-    pub(crate) fn close_pull(&mut self, leg: LegId) {
-        self.pulls.remove(&leg);
+    /// The worker wants no more of the leg's slots. Says whether this card has given it any.
+    pub(crate) fn close_pull(&mut self, leg: LegId) -> bool {
+        self.pulls.remove(&leg).is_some_and(|pulled| pulled.fed)
     }
 
     /// A closed leg of the lane has no direct reads left.

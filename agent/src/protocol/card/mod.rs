@@ -54,6 +54,8 @@ pub(crate) struct Pulled {
     pub lane: LaneId,
     /// Whether its slots may come over any of the link's rails.
     pub striped: bool,
+    /// Whether the worker has been given any of its slots.
+    pub fed: bool,
 }
 
 /// The calls of the card's own thread.
@@ -189,11 +191,12 @@ impl Card {
                 require(chunk.payload <= chunk.len, "a slot overflows")?;
                 relayable(chunk.contents.0.len())?;
                 cx.received(rail, chunk.payload as u64);
-                match self.pulls.get(&leg).filter(|leg| leg.lane.0 == link) {
+                match self.pulls.get_mut(&leg).filter(|leg| leg.lane.0 == link) {
                     Some(leg) => {
                         let its_own = leg.lane.1 == lane && (leg.striped || !wired);
                         require(its_own, "a slot of another lane was used")?;
                         lender.hand_over(slot, chunk.payload, cx);
+                        leg.fed = true;
                         let arrived = ToWorker::Arrived { leg: leg.theirs, slot, chunk };
                         cx.tell_worker_by(wired, leg.worker, arrived);
                     }
@@ -204,7 +207,13 @@ impl Card {
                 lender.granted(rail, slot, bytes.len())?;
                 cx.act_on(rail, Action::Store(rail, slot, bytes));
             }
-            ToSink::Return { segment } => lender.returned(rail, segment, None, cx)?,
+            ToSink::Return { segment } => {
+                // The front thread may lend it on before this thread has stored what nobody wants.
+                let unwanted =
+                    |slot: &Slot| slot.segment == segment && !lender.is_scattering(*slot);
+                cx.for_card.retain(|it| !matches!(it, Action::Store(_, slot, _) if unwanted(slot)));
+                lender.returned(rail, segment, None, cx)?;
+            }
             ToSink::Unsuitable { segment, why } => {
                 lender.returned(rail, segment, Some(why.of_peer()), cx)?;
             }

@@ -11,6 +11,8 @@ use crate::protocol::limits;
 const PINGS: usize = 8;
 /// The rate is that of about the last so many writes.
 const WRITES_REMEMBERED: f64 = 16.0;
+/// The front thread hears of a rate that has changed by this factor, and not of its noise.
+const GREAT_CHANGE: f64 = 1.5;
 /// Slots that are being gathered, written and scattered, however short the round trip is.
 const SLOTS_AT_WORK: f64 = 3.0;
 /// Slots are counted over at least this long.
@@ -24,6 +26,7 @@ pub(super) struct Pace {
     /// Decaying sums over the recent writes.
     bytes: f64,
     seconds: f64,
+    reported: Option<f64>,
     /// The slots that have been written since a time.
     counting: Option<(Instant, u32)>,
     slots_a_second: f64,
@@ -64,6 +67,16 @@ impl Pace {
     /// Bytes a second while it writes, once that is known.
     pub fn rate(&self) -> Option<f64> {
         (self.seconds > 0.0).then(|| self.bytes / self.seconds)
+    }
+
+    /// Says whether the rate is far from what it was when this last said so.
+    pub fn has_news(&mut self) -> bool {
+        let Some(rate) = self.rate() else { return false };
+        let news = self.reported.is_none_or(|old| rate.max(old) / rate.min(old) > GREAT_CHANGE);
+        if news {
+            self.reported = Some(rate);
+        }
+        news
     }
 
     /// For how long it has had writes running, and none has ended.

@@ -13,7 +13,7 @@ use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
 use kvferry_core::wire::{LegId, SegmentId};
 
 use super::borrowed::Borrowed;
-use super::context::Context;
+use super::context::{Context, Report};
 use super::flow::{Flow, Turn};
 use super::send_rings::SendRings;
 use crate::protocol::action::{Action, Stage, Write};
@@ -40,6 +40,8 @@ pub(crate) struct Scheduler {
 struct Flight {
     ring: RingId,
     leg: LegId,
+    /// The sink's name for the leg.
+    theirs: LegId,
     /// Which of the leg's flows it belongs to.
     added: u64,
     lane: LaneId,
@@ -131,7 +133,7 @@ impl Scheduler {
 
     fn fill(&mut self, leg: LegId, from: SegmentId, to: SegmentId, cx: &mut Context) {
         let &(added, ref flow) = &self.flows[&leg];
-        let (ring, lane, ready) = (flow.ring, flow.lane, flow.ready);
+        let Flow { ring, theirs, lane, ready, .. } = *flow;
         let slot = self.rings.take(from, lane.0);
         let slots = self.rings.slots(from);
         let worker = slots.worker.expect("a leg's ring is open");
@@ -142,8 +144,19 @@ impl Scheduler {
         let capacity =
             flow.portion(slot_len.min(slots.slot_len), whole).min(cx.settings.fill_bytes);
         let (wired, since) = (cx.is_wired(lane.0), cx.now);
-        let flight =
-            Flight { ring, leg, added, lane, grant, wired, capacity, ready, since, chunk: None };
+        let flight = Flight {
+            ring,
+            leg,
+            theirs,
+            added,
+            lane,
+            grant,
+            wired,
+            capacity,
+            ready,
+            since,
+            chunk: None,
+        };
         self.flights.insert(slot, flight);
         cx.tell_worker_by(wired, worker, ToWorker::Fill { leg, slot, capacity });
         self.update(leg, |flow| {
@@ -200,12 +213,18 @@ impl Scheduler {
     pub fn written(&mut self, rail: RailId, slot: Slot, cx: &mut Context) {
         let writing = |flight: &&Flight| flight.lane.0 == rail && flight.chunk.is_some();
         let Some(flight) = self.flights.get(&slot).filter(writing) else { return };
-        let leg = self.flow_of(flight).map(|flow| flow.theirs);
+        // A write among a rail's messages may still be on its way, so its slot must not be written
+        // again until the sink grants it. Hence it is reported even if its flow has been removed.
+        let leg = (flight.wired || self.flow_of(flight).is_some()).then_some(flight.theirs);
+        let striped = self.flow_of(flight).is_some_and(|flow| flow.share.rails > 1);
         let len = flight.chunk.as_ref().map_or(0, |chunk| chunk.len);
         let location = self.rings.slots(slot.segment).location;
         let Flight { grant, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
         cx.took(Stage::Wire, since);
         cx.pace(rail, |pace, now| pace.write_ended(now, len));
+        if striped && cx.rails.get_mut(&rail).is_some_and(|rail| rail.pace.has_news()) {
+            cx.report(Report::Paced(cx.rails[&rail].link));
+        }
         if let Some((leg, chunk)) = leg.zip(chunk) {
             cx.sent(rail, chunk.payload as u64);
             *cx.moved_through.through(location) += chunk.payload as u64;

@@ -114,7 +114,7 @@ impl SendRings {
             return match lent {
                 Lent::Device { insist: false, .. } if !over_rdma(rail, cx) => {
                     let in_host = || Cause::PeerOnHost.because("the offering pool is there");
-                    Pairing::Refuse(cx.fallbacks.latest(id).unwrap_or_else(in_host))
+                    Pairing::Refuse(cx.why_host_memory(id, &ring.place).unwrap_or_else(in_host))
                 }
                 _ => {
                     cx.uses_host_memory(id, &ring.place);

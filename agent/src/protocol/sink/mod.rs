@@ -159,7 +159,7 @@ impl Sink {
             reads: 0,
             closed: false,
         };
-        let pulled = Pulled { worker, theirs, lane, striped };
+        let pulled = Pulled { worker, theirs, lane, striped, fed: false };
         cx.each_card(|card| card.open_pull(id, pulled));
         // The segment goes first, so that the source can send at once.
         if !open.direct {
@@ -266,7 +266,7 @@ impl Sink {
         };
         let leg = self.legs.get_mut(&id).expect("an open leg is known");
         leg.closed = true;
-        cx.each_card(|card| card.close_pull(id));
+        cx.each_card(|card| _ = card.close_pull(id));
         cx.took(Stage::Leg, leg.began);
         self.forget_if_done(id, cx);
     }
@@ -383,12 +383,13 @@ impl Sink {
         let mut unanswered = Vec::new();
         for id in ids.collect::<Vec<_>>() {
             let leg = self.legs.get_mut(&id).expect("it was just seen");
-            match leg.unanswered.take().filter(|_| redial && !leg.closed && leg.reads == 0) {
+            // A rail's slots can be ahead of the reply, and a second try would bring their tokens twice.
+            let mut fed = false;
+            cx.each_card(|card| fed |= card.close_pull(id));
+            let untouched = !fed && !leg.closed && leg.reads == 0;
+            match leg.unanswered.take().filter(|_| redial && untouched) {
                 Some(request) => {
-                    cx.each_card(|card| {
-                        card.close_pull(id);
-                        card.forget_pull(leg.lane);
-                    });
+                    cx.each_card(|card| card.forget_pull(leg.lane));
                     self.legs.remove(&id);
                     self.workers.entry(request.worker).or_default().remove(&request.leg);
                     unanswered.push(request);

@@ -14,6 +14,7 @@ use kvferry_core::wire::local::{Open, Slot, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
 use self::channels::OfferingChannels;
+use self::rails::Rails;
 pub(super) use self::rails::State as PairState;
 use self::striping::{Stripe, Striping};
 use self::unsettled::Unsettled;
@@ -109,6 +110,10 @@ impl Source {
             }
             ToSource::Settle { link: lost } => {
                 cx.require_version_2(link)?;
+                // Its connection may be on its way to this thread, with a loan in it.
+                if self.striping.rails.values().flat_map(Rails::opening).any(|rail| rail == lost) {
+                    self.unsettled.note(lost);
+                }
                 self.unsettled.ask(link, lost, cx)?;
             }
             ToSource::CloseChannel { channel, error } => {
@@ -203,6 +208,7 @@ impl Source {
             lane,
             ring: pool.ring,
             theirs,
+            began: cx.now,
             priority: open.priority,
             started: open.eager,
             ready: None,
@@ -284,6 +290,9 @@ impl Source {
         self.channels.link_down(link, error, cx);
         for id in self.links.remove(&link).unwrap_or_default().into_values() {
             self.close(id, cx);
+        }
+        for rail in self.striping.rails.get(&link).into_iter().flat_map(Rails::opening) {
+            self.unsettled.quiet(rail, cx);
         }
         self.striping.link_down(link, cx);
     }

@@ -5,7 +5,7 @@
 //! Once one of those fails or is slow to answer, all are.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Result};
 
@@ -24,6 +24,12 @@ pub(crate) struct Rails {
     pub theirs: Vec<CardInfo>,
     /// A pair that is not here has not been tried.
     pub pairs: BTreeMap<Pair, State>,
+    /// When each pair that does not work last failed.
+    failures: BTreeMap<Pair, Instant>,
+    /// Pairs that have worked, and so are not on different networks.
+    proven: BTreeSet<Pair>,
+    /// Pairs whose last trial may have failed only because a card was down that is now back.
+    excused: BTreeSet<Pair>,
     /// Set once some pair has failed, or has been slow to answer.
     patchy: bool,
     /// Set if the sink cannot make the connections.
@@ -33,7 +39,7 @@ pub(crate) struct Rails {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum State {
-    /// With `again`, its last trial failed, so nothing waits for this one.
+    /// With `again`, its last trial failed.
     Trying {
         since: Instant,
         again: bool,
@@ -60,6 +66,9 @@ impl Rails {
             link,
             theirs,
             pairs: BTreeMap::new(),
+            failures: BTreeMap::new(),
+            proven: BTreeSet::new(),
+            excused: BTreeSet::new(),
             patchy: false,
             forsaken: false,
             last_error: None,
@@ -94,11 +103,20 @@ impl Rails {
         })
     }
 
+    /// The rails that the sink has been asked for, and whose connections have not been admitted.
+    pub fn opening(&self) -> impl Iterator<Item = RailId> {
+        self.pairs.values().filter_map(|state| match state {
+            State::Opening(rail) => Some(*rail),
+            _ => None,
+        })
+    }
+
     /// The open rails for a leg between these two rings. Others that it should have are tried or
-    /// opened. An error if it can have none.
+    /// opened. An error if every pair that it could use has failed since it `began`.
     pub fn plan(
         &mut self,
         near: [&Nearness; 2],
+        began: Instant,
         cx: &mut Context,
     ) -> Result<Vec<(CardId, RailId)>> {
         if self.patchy {
@@ -110,8 +128,7 @@ impl Rails {
         }
         let usable = |pair: &Pair| !self.patchy || self.pairs[pair].works();
         let chosen = choose(self.all_pairs(cx).filter(usable), near, self.theirs.len() as u64);
-        let awaited = |state: &State| matches!(state, State::Trying { again: false, .. });
-        if chosen.is_empty() && !self.pairs.values().any(awaited) {
+        if chosen.is_empty() && !self.try_for_leg(near, began, cx) {
             let cause = self.last_error.as_ref().map(|error| format!(" ({error})"));
             return Err(ErrorKind::Transport.because(format!(
                 "no network card of the offering node reaches one of the pulling node's{}; check the \
@@ -131,12 +148,27 @@ impl Rails {
         Ok(open)
     }
 
+    /// Tries again the leg's pairs that have failed only before its time, and says whether it has any.
+    fn try_for_leg(&mut self, near: [&Nearness; 2], began: Instant, cx: &mut Context) -> bool {
+        let hopeful = |pair: &Pair| {
+            far_ends(*pair, near).is_some() && self.failures.get(pair).is_none_or(|at| *at < began)
+        };
+        let hopeful: Vec<_> = self.all_pairs(cx).filter(hopeful).collect();
+        for &pair in &hopeful {
+            if let Some(State::Failed { .. }) = self.pairs.get(&pair) {
+                self.try_pair(pair, true, cx);
+            }
+        }
+        !hopeful.is_empty()
+    }
+
     pub fn any_works(&self) -> bool {
         self.pairs.values().any(State::works)
     }
 
     fn try_pair(&mut self, pair: Pair, again: bool, cx: &mut Context) {
         self.pairs.insert(pair, State::Trying { since: cx.now, again });
+        self.excused.remove(&pair);
         let to = self.theirs[pair.sink.0 as usize].target.clone();
         cx.act(Action::Try(Trial { link: self.link, pair, to }));
     }
@@ -144,18 +176,36 @@ impl Rails {
     fn ask_for_rail(&mut self, pair: Pair, cx: &mut Context) {
         let id = cx.last_link.fresh();
         self.pairs.insert(pair, State::Opening(id));
+        self.proven.insert(pair);
         let (rail, from) = (RailClaim { id, card: pair.sink }, cx.card_name(pair.source).into());
         cx.tell_sink(self.link, ToSink::OpenRail { rail, from });
     }
 
     pub fn tried(&mut self, pair: Pair, outcome: Result<()>, now: Instant) {
-        let Some(state @ State::Trying { .. }) = self.pairs.get_mut(&pair) else { return };
+        let Some(&State::Trying { again, .. }) = self.pairs.get(&pair) else { return };
         match outcome {
-            Ok(()) => *state = State::Reachable,
+            Ok(()) => {
+                if again {
+                    self.excuse(|other| other.source == pair.source);
+                    self.excuse(|other| other.sink == pair.sink);
+                }
+                self.pairs.insert(pair, State::Reachable);
+                self.failures.remove(&pair);
+                self.proven.insert(pair);
+            }
             Err(error) => {
-                (*state, self.patchy) = (State::Failed { since: now }, true);
+                self.pairs.insert(pair, State::Failed { since: now });
+                self.failures.insert(pair, now);
+                self.patchy = true;
                 self.last_error.get_or_insert(error);
             }
+        }
+    }
+
+    /// A card is about to be found working. If none of its pairs did, it has just come back.
+    fn excuse(&mut self, of_card: impl Fn(&Pair) -> bool) {
+        if !self.pairs.iter().any(|(pair, state)| of_card(pair) && state.works()) {
+            self.excused.extend(self.pairs.keys().copied().filter(of_card));
         }
     }
 
@@ -164,6 +214,7 @@ impl Rails {
         let shares_a_card = |other: &Pair| other.source == pair.source || other.sink == pair.sink;
         self.pairs.retain(|other, state| *state != State::Reachable || !shares_a_card(other));
         self.pairs.insert(pair, State::Failed { since: now });
+        self.failures.insert(pair, now);
         (self.patchy, self.last_error) = (true, Some(error));
     }
 
@@ -175,7 +226,8 @@ impl Rails {
         let mut changed = false;
         for (pair, state) in self.pairs.clone() {
             let both_work = sources.contains(&pair.source) && sinks.contains(&pair.sink);
-            let pause = if both_work { limits::PAIR_RETRY } else { limits::CARD_RETRY };
+            let apart = both_work && !self.proven.contains(&pair) && !self.excused.contains(&pair);
+            let pause = if apart { limits::PAIR_RETRY } else { limits::CARD_RETRY };
             match state {
                 State::Trying { since, .. } if cx.now >= since + limits::TRIAL_PATIENCE => {
                     changed |= !std::mem::replace(&mut self.patchy, true);
@@ -195,19 +247,35 @@ impl Rails {
         changed
     }
 
-    /// Gives up the rails whose writes have stopped, if the peer is still reached over another.
-    pub fn give_up_stalled(&self, cx: &mut Context) {
-        let has_stalled = |(card, rail): &(CardId, RailId)| {
-            cx.peek(*card, |card| card.stalled_for(*rail)) >= limits::RAIL_STALL
+    /// Gives up the rails whose writes have stopped, if the peer is still reached another way. Says
+    /// whether the legs should be shared out anew.
+    pub fn give_up_stalled(&mut self, cx: &mut Context) -> bool {
+        let stalled_for = |time: Duration| -> Vec<_> {
+            let has_stalled = |(card, rail): &(CardId, RailId)| {
+                cx.peek(*card, |card| card.stalled_for(*rail)) >= time
+            };
+            self.open_rails().filter(has_stalled).collect()
         };
-        let stalled: Vec<_> = self.open_rails().filter(has_stalled).collect();
-        if stalled.len() < self.open_rails().count() {
+        let (slowed, stalled) =
+            (stalled_for(limits::RAIL_STALL / 2), stalled_for(limits::RAIL_STALL));
+        if stalled.len() < self.pairs.values().filter(|state| state.works()).count() {
             for (card, rail) in stalled {
                 let why = format!("no write has finished for {:?}", limits::RAIL_STALL);
                 cx.card(card, |card| card.fail_rail(rail, ErrorKind::Transport.because(why)));
             }
         }
+        // Every pair is then tried, so that another way is known by the time that it is needed.
+        !slowed.is_empty() && !self.is_single(cx) && !std::mem::replace(&mut self.patchy, true)
     }
+}
+
+/// How many of the pair's cards are far from their rings. `None` if a ring cannot use its card.
+fn far_ends(pair: Pair, [ours, theirs]: [&Nearness; 2]) -> Option<u32> {
+    let distance = |near: &Nearness, card| match near.cards.contains(&card) {
+        true => Some(0),
+        false => near.others.then_some(1),
+    };
+    Some(distance(ours, pair.source)? + distance(theirs, pair.sink)?)
 }
 
 /// As many pairs as the side with fewer near cards has, with no card twice. Those whose cards are
@@ -217,12 +285,8 @@ fn choose(
     [ours, theirs]: [&Nearness; 2],
     sinks: u64,
 ) -> Vec<Pair> {
-    let distance = |near: &Nearness, card| match near.cards.contains(&card) {
-        true => Some(0),
-        false => near.others.then_some(1),
-    };
     let ranked = pairs.filter_map(|pair| {
-        let far_ends = distance(ours, pair.source)? + distance(theirs, pair.sink)?;
+        let far_ends = far_ends(pair, [ours, theirs])?;
         let homes = [ours.cards[0] == pair.source, theirs.cards[0] == pair.sink];
         let offset = (pair.sink.0 + sinks - pair.source.0 % sinks) % sinks;
         // A single rail had better use the cards that the rings were made on.

@@ -1,6 +1,7 @@
 //! Shares each leg out among the cards that send it, and again whenever their rails change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
 use kvferry::{Error, Result, Transport};
 use kvferry_core::wire::LegId;
@@ -33,6 +34,7 @@ pub(crate) struct Stripe {
     pub ring: RingId,
     /// The sink's name for the leg.
     pub theirs: LegId,
+    pub began: Instant,
     pub priority: i8,
     pub started: bool,
     pub ready: Option<u64>,
@@ -84,15 +86,17 @@ impl Striping {
         let link = stripe.lane.0;
         let wanted = match stripe.their_cards.as_ref().zip(self.rails.get_mut(&link)) {
             None => vec![(stripe.our_cards.cards[0], link)],
-            Some((theirs, rails)) => match rails.plan([&stripe.our_cards, theirs], cx) {
-                Ok(wanted) => wanted,
-                Err(error) if rails.any_works() => return Err(error),
-                // Closing the link lets the sink step down.
-                Err(error) => {
-                    cx.doomed.push_back((link, error));
-                    Vec::new()
+            Some((theirs, rails)) => {
+                match rails.plan([&stripe.our_cards, theirs], stripe.began, cx) {
+                    Ok(wanted) => wanted,
+                    Err(error) if rails.any_works() => return Err(error),
+                    // Closing the link lets the sink step down.
+                    Err(error) => {
+                        cx.doomed.push_back((link, error));
+                        Vec::new()
+                    }
                 }
-            },
+            }
         };
         let unwanted = stripe.flows.extract_if(.., |card, rail| !wanted.contains(&(*card, *rail)));
         unwanted.for_each(|(card, _)| cx.card(card, |card| card.remove_flow(leg)));
@@ -140,14 +144,15 @@ impl Striping {
 
     pub fn tick(&mut self, cx: &mut Context) {
         for (link, rails) in &mut self.rails {
-            rails.give_up_stalled(cx);
-            if self.lanes.get(link).is_some_and(|lanes| !lanes.is_empty()) && rails.tick(cx) {
+            let in_use = self.lanes.get(link).is_some_and(|lanes| !lanes.is_empty());
+            if rails.give_up_stalled(cx) | (in_use && rails.tick(cx)) {
                 self.changed.insert(*link);
             }
         }
     }
 
-    /// A link that is seldom in use at a tick must still get its failed cards back.
+    /// A link that is seldom in use at a tick must still get its failed cards back, and most legs are
+    /// over before a tick could notice a slow one.
     pub fn look_again(&mut self, link: LinkId, cx: &mut Context) {
         if self.rails.get_mut(&link).is_some_and(|rails| rails.tick(cx)) {
             self.changed.insert(link);

@@ -122,11 +122,15 @@ impl Fabric {
 impl World {
     /// One of the node's cards, or one of its paths, fails or slows down for a while.
     pub fn trouble_a_card(&mut self, node: usize) {
-        let switches = self.fabric.switches[node].iter().enumerate();
-        let cards = switches.filter(|(_, switch)| !self.weather.cards_only || **switch != 0);
-        let Some(card) = self.rng.choice(cards.map(|(card, _)| card).collect::<Vec<_>>()) else {
+        if let Some(card) = self.rng.choice(0..self.fabric.switches[node].len()) {
+            self.trouble_card((node, card));
+        }
+    }
+
+    pub fn trouble_card(&mut self, (node, card): (usize, usize)) {
+        if self.weather.cards_only && self.fabric.switches[node][card] == 0 {
             return;
-        };
+        }
         let trouble =
             self.pick([Trouble::Reported, Trouble::Reported, Trouble::Silent, Trouble::Slow(10.0)]);
         let (towards, lasts) = (self.one_in(4).then_some(card), self.spread(6 * SECOND));

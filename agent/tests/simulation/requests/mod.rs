@@ -63,7 +63,8 @@ impl World {
                 self.pending(delay, Who::Worker(worker), move |world| world.pull(worker, old));
             }
         }
-        let tokens = self.rng.usize(1..=if may_be_fickle { 12 } else { 4 });
+        let most = if self.weather.cards_only { 24 } else { 12 };
+        let tokens = self.rng.usize(1..=if may_be_fickle { most } else { 4 });
         let tokens = self.log.as_ref().map_or(tokens, |log| log.tokens);
         let fingerprint = if self.one_in(4) { request.to_le_bytes().into() } else { Vec::new() };
         self.trace(Who::Nature, format_args!("request {request}, must succeed: {must_succeed}"));

@@ -228,6 +228,10 @@ impl Lender {
         lane.filter(|lane| lane.0 == rail).ok_or_else(|| violation("a slot was not granted"))
     }
 
+    pub fn is_scattering(&self, slot: Slot) -> bool {
+        self.segments.get(&slot.segment).is_some_and(|it| it.scattering.contains_key(&slot.index))
+    }
+
     /// The worker has been given this granted slot.
     pub fn hand_over(&mut self, slot: Slot, payload: usize, cx: &mut Context) {
         if let Some(held) = self.segments.get_mut(&slot.segment) {
