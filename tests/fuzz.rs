@@ -31,3 +31,8 @@ fn nothing_that_another_worker_says_panics_a_worker_or_writes_outside_a_pull() {
 fn no_frame_on_a_channel_panics_a_worker_or_writes_outside_a_pull() {
     replay("frame", targets::frame);
 }
+
+#[test]
+fn nothing_in_a_shared_queue_panics_its_agent() {
+    replay("queue", targets::queue);
+}

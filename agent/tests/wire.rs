@@ -4,7 +4,7 @@
 mod file;
 #[path = "../../fuzz/src/input.rs"]
 mod input;
-#[path = "../../fuzz/src/peer.rs"]
+#[path = "../../fuzz/src/peer/mod.rs"]
 mod peer;
 #[path = "../../fuzz/src/replay.rs"]
 mod replay;

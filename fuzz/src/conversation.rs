@@ -103,6 +103,12 @@ fn converse(mut input: Input<'_>, tamper: impl Fn(&mut ToWorker, &mut Input<'_>)
                 let copy = first.clone();
                 pair.queue.push_back(copy);
             }
+            // The slot's rail has failed.
+            (9, Some((side, message @ ToWorker::Arrived { .. }))) if input.flag() => {
+                if let ToWorker::Arrived { leg, chunk, .. } = message.clone() {
+                    (*side, *message) = (SOURCE, ToWorker::Unsent { leg, chunk });
+                }
+            }
             (9, Some(_)) => pair.queue.rotate_left(1),
             (10, Some((side, _))) if input.flag() => *side = 1 - *side,
             (10, _) => drop(pair.queue.pop_front()),

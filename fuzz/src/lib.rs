@@ -7,9 +7,11 @@ mod frame;
 mod input;
 mod pair;
 mod pool;
+mod queue;
 mod ticket;
 
 pub use conversation::{leg, local};
 pub use frame::frame;
 pub use pool::pool;
+pub use queue::queue;
 pub use ticket::ticket;

@@ -10,7 +10,7 @@ mod protocol;
 
 #[path = "../src/input.rs"]
 mod input;
-#[path = "../src/peer.rs"]
+#[path = "../src/peer/mod.rs"]
 mod peer;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| peer::peer(input));

@@ -9,6 +9,7 @@ mod offering_channels;
 mod peers;
 mod pulling_channels;
 mod quarantine;
+mod rails;
 mod random;
 mod rig;
 mod sharing;

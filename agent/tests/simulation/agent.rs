@@ -221,6 +221,7 @@ impl World {
                 assert_no_accusation(&error);
                 let wire = wires.remove(&link).unwrap();
                 self.trace(Who::Agent(agent), format_args!("closes {link:?}: {error}"));
+                self.wires[wire].reason = Some(error);
                 self.cut(wire, Some(agent));
                 self.tell_cards_down(agent, link, wire);
                 self.await_quiet(agent, link, wire);

@@ -78,6 +78,7 @@ const EXPECTED: &[&str] = &[
     "pull over tls",
     "pull over plain",
     "pull after a step down",
+    "pull after a step down from rdma",
     "connection broken",
     "connection full",
     "connection stalled",

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use kvferry::ErrorKind;
+use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::negotiation::Agreement;
 use kvferry_agent::protocol::peer::{Secret, Terms, ToSink, ToSource};
 use kvferry_agent::protocol::{LinkId, WorkerId};
@@ -48,6 +48,8 @@ pub struct Wire {
     /// What the sink has said before the handshake was over.
     unsent: Option<Vec<ToSource>>,
     pub cut: bool,
+    /// Why an agent has closed it, which the other may hear.
+    pub reason: Option<Error>,
     pub rail: Option<Rail>,
     /// When the last of its writes so far lands.
     pub last_landing: Micros,
@@ -71,7 +73,7 @@ impl End {
 impl Wire {
     pub fn of_rail(agents: [usize; 2], rail: Rail) -> Self {
         let ends = agents.map(|agent| End::new(agent, LinkId::LOCAL)).into();
-        Self { ends, unsent: None, cut: false, rail: Some(rail), last_landing: 0 }
+        Self { ends, unsent: None, cut: false, reason: None, rail: Some(rail), last_landing: 0 }
     }
 
     pub fn agent(&self, side: usize) -> usize {
@@ -142,6 +144,7 @@ impl World {
             ends: vec![End::new(agent, link)],
             unsent: Some(vec![]),
             cut: false,
+            reason: None,
             rail: None,
             last_landing: 0,
         });
@@ -260,7 +263,8 @@ impl World {
             let (agent, link) = (end.agent, end.link);
             self.pending(delay, Who::Agent(agent), move |world| {
                 world.trace(Who::Agent(agent), format_args!("loses {link:?}, refused: {refused}"));
-                let error = ErrorKind::PeerUnavailable.because("the link was cut");
+                let heard = world.wires[wire].reason.clone().filter(|_| !world.one_in(3));
+                let error = heard.unwrap_or(ErrorKind::PeerUnavailable.because("the link was cut"));
                 world.agents[agent].wires.remove(&link);
                 world.tell_cards_down(agent, link, wire);
                 world.drive(agent, |core, now| core.link_down(now, link, &error, refused));

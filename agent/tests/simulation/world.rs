@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use fastrand::Rng;
+use kvferry::Transport;
 use kvferry_core::limits::CHANNEL_IDLE;
 
 use crate::agent::Agent;
@@ -34,7 +35,7 @@ pub struct World {
     pub pace: Micros,
     /// Whether the transport is RDMA, which allows the direct path.
     pub rdma: bool,
-    /// Set if the agents prefer `tls` or `plain`.
+    /// Set if the agents have `tls` or `plain`.
     pub channels: Option<Setup>,
     /// Whether the faults are over, and the cluster has been calm since.
     pub healed: bool,
@@ -109,7 +110,7 @@ impl World {
 
     fn new(seed: u64, tracing: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (nodes, pace) = (rng.usize(2..=4), rng.choice([50, 500, 5 * MS, 20 * MS]).unwrap());
+        let (nodes, pace) = (rng.usize(2..=4), rng.choice([50, 500, 5 * MS, 10 * MS]).unwrap());
         let channels = Setup::draw(seed);
         let weather = match channels.is_none() && rng.u32(..5) == 0 {
             true => Weather::cards_only(nodes),
@@ -126,7 +127,7 @@ impl World {
         }
         // A ring that must be on its GPU can use only one card, which has to reach every other.
         fabric.isolated.take_if(|_| sites.iter().any(Site::insists));
-        let rdma = rng.bool() && channels.is_none();
+        let rdma = channels.as_ref().map_or(rng.bool(), |it| it.transports[0] == Transport::Rdma);
         let mut world =
             Self { pace, rdma, channels, tracing, ..Self::empty(rng, weather, sites, fabric) };
         (0..nodes).for_each(|node| world.start_agent(node));

@@ -32,7 +32,11 @@ impl Setup {
     pub fn draw(seed: u64) -> Option<Self> {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let best = rng.choice([Transport::Tls, Transport::Plain]).unwrap();
-        let transports = if rng.u32(..4) == 0 { vec![best] } else { vec![best, Transport::Tcp] };
+        let transports = match rng.u32(..6) {
+            0 => vec![best],
+            1 | 2 => vec![Transport::Rdma, best],
+            _ => vec![best, Transport::Tcp],
+        };
         (seed % 4 == 3).then(|| Self { transports, connections: rng.usize(1..=3) })
     }
 }

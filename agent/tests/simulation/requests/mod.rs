@@ -300,6 +300,8 @@ impl World {
         let old = self.agents.iter().any(|agent| agent.site.first_release);
         match stats.transport {
             _ if stats.bytes == 0 || stats.path == Path::Local || self.channels.is_none() => {}
+            Transport::Rdma => {}
+            _ if self.rdma => self.note("pull after a step down from rdma"),
             Transport::Tls | Transport::Plain => {
                 self.note(format!("pull over {}", stats.transport))
             }

@@ -4,46 +4,53 @@
 //! Whatever is said, neither agent may panic, write outside a segment, or hold anything once its worker
 //! and its peer have gone. The first bytes of the input decide how the two are set up.
 
+mod cards;
+mod versions;
+mod worker;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Transport};
-use kvferry_core::wire::channel::Report;
 use kvferry_core::wire::leg::Payload;
-use kvferry_core::wire::local::{
-    Chunk, Gpu, Memory, Open, PathPolicy, Run, Slot, ToAgent, ToWorker, Welcome,
-};
+use kvferry_core::wire::local::{Gpu, Memory, Open, PathPolicy, Slot, ToAgent, Welcome};
 use kvferry_core::wire::{ChannelId, LegId, PoolId, RequestId, SegmentId, codec};
 
+use self::cards::hardware;
+use self::versions::{check_version_1, check_version_2};
+use self::worker::answer;
 use crate::input::Input;
 use crate::policy::DialPolicy;
-use crate::protocol::negotiation::{Agreement, first_over_rings};
+use crate::protocol::negotiation::Agreement;
 use crate::protocol::peer::{
-    Claim, Greeting, Introduction, Lent, Process, Remote, Secret, Terms, ToSink, ToSource, Verdict,
+    Claim, Greeting, Introduction, Process, Remote, Secret, Terms, ToSink, ToSource, Verdict,
 };
 use crate::protocol::{
-    Action, Connect, Core, DeviceRings, LinkId, Order, Purpose, ReadId, Segment, WorkerId,
+    Action, CardId, Connect, Core, DeviceRings, LinkId, Order, Purpose, RailId, ReadId, Segment,
+    Trial, WorkerId,
 };
 
 const POOL: PoolId = PoolId(1);
 const WORKER: WorkerId = WorkerId(1);
 const SLOTS: u32 = 4;
 const SLOT_LEN: usize = kvferry_core::limits::SMALLEST_SLOT_BYTES;
-/// The most bytes of a reason for host memory that an agent passes on.
-const MOST_DETAIL: usize = 512;
 
 /// Something on its way to an agent.
 #[derive(Clone)]
 enum Event {
     Worker(ToAgent),
+    /// By the worker's queue to a card.
+    Queued(CardId, ToAgent),
     ToSource(LinkId, ToSource),
     ToSink(LinkId, ToSink),
     /// A TCP connection, with the claim and the verdict that the input has made up for it, if any.
     Connect(Connect, Option<Verdict>),
     // These come from the agent's own transport, which may be late but never lies.
     Allocated(Order),
-    Written(LinkId, Slot),
+    /// A write and a trial each say whether they have succeeded.
+    Written(LinkId, Slot, bool),
+    Tried(Trial, bool),
     Drained(ReadId),
     Reached(LinkId, SegmentId),
     Rekeyed(SegmentId),
@@ -60,6 +67,8 @@ struct World {
     queue: VecDeque<(usize, Event)>,
     /// The other agent's name for each link of each agent.
     links: BTreeMap<(usize, LinkId), LinkId>,
+    /// The card of each rail that is open, and the other agent's name for the rail.
+    rails: BTreeMap<(usize, RailId), (CardId, RailId)>,
     segments: BTreeSet<(usize, SegmentId)>,
 }
 
@@ -91,6 +100,7 @@ pub fn peer(input: &[u8]) {
         );
     }
     assert_eq!(world.segments, BTreeSet::new(), "segments were never freed");
+    assert_eq!(world.rails, BTreeMap::new(), "rails were never closed");
 }
 
 fn address(side: usize) -> SocketAddr {
@@ -122,13 +132,15 @@ impl World {
             _ => vec![transport],
         };
         let versions = [16, 32].map(|bit| if setup & bit == 0 { 2 } else { 1 });
+        let cards = [(); 2].map(|()| if introduced { (input.below(4) as u64 + 2) % 4 } else { 0 });
         let welcome = |side| Welcome { address: address(side), transport, path };
         let cores = [0, 1].map(|side| {
             let machine = Some(if apart { side as u128 } else { 0 });
             let process = Process { incarnation: side as u64, machine, namespace: Some(0), pid: 1 };
-            Core::new(now, welcome(side), DialPolicy::default())
+            let core = Core::new(now, welcome(side), DialPolicy::default())
                 .with_transports(transports.clone(), 1)
-                .with_gpus(device_rings, process)
+                .with_gpus(device_rings, process);
+            if cards[side] > 0 { core.with_hardware(hardware(cards[side])) } else { core }
         });
         let mut world = Self {
             now,
@@ -137,6 +149,7 @@ impl World {
             versions,
             queue: VecDeque::new(),
             links: BTreeMap::new(),
+            rails: BTreeMap::new(),
             segments: BTreeSet::new(),
         };
         for side in [0, 1] {
@@ -162,7 +175,12 @@ impl World {
             }
             2..=5 => (0..=input.below(8)).for_each(|_| _ = self.deliver()),
             6..=8 => match self.queue.front_mut() {
-                Some((_, Event::Worker(message))) => input.rewrite(message),
+                Some((_, Event::Worker(message) | Event::Queued(_, message))) => {
+                    input.rewrite(message)
+                }
+                Some((_, Event::Written(.., succeeded) | Event::Tried(_, succeeded))) => {
+                    *succeeded = false
+                }
                 Some((_, Event::ToSource(_, message))) => input.rewrite(message),
                 Some((_, Event::ToSink(_, message))) => input.rewrite(message),
                 Some((_, Event::Connect(connect, _))) if input.flag() => {
@@ -181,7 +199,15 @@ impl World {
                 self.queue.extend(std::iter::repeat_n(message, 2 * input.below(2)));
             }
             13 => self.wait(Duration::from_millis(250 * input.below(128) as u64)),
-            14 => self.cut(side),
+            14 if leg.0 < 4 => self.cut(side),
+            14 => {
+                let rail =
+                    self.rails.iter().nth(input.below(8)).map(|(id, (card, _))| (*id, *card));
+                if let Some(((side, rail), card)) = rail {
+                    self.on_card(side, card, |card| card.rail_lost(rail));
+                    self.act(side);
+                }
+            }
             15 => {
                 let channel = ChannelId(input.below(4) as u64);
                 let error = ErrorKind::Closed.because("idle");
@@ -226,14 +252,33 @@ impl World {
     fn deliver(&mut self) -> bool {
         let Some((side, event)) = self.queue.pop_front() else { return false };
         let (core, now) = (&mut self.cores[side], self.now);
+        let outcome =
+            |succeeded| if succeeded { Ok(()) } else { Err(ErrorKind::Transport.because("")) };
+        let card_of = |rail| self.rails.get(&(side, rail)).map(|(card, _)| *card);
         match event {
             Event::Connect(connect, verdict) => self.connect(side, &connect, verdict),
+            Event::Queued(card, message) => self.on_card(side, card, |card| {
+                if let Err(error) = card.handle_worker(WORKER, message) {
+                    card.dismiss(WORKER, error);
+                }
+            }),
+            Event::Tried(trial, succeeded) => {
+                core.tried(now, trial.link, trial.pair, outcome(succeeded))
+            }
             Event::Worker(message) => core.handle_worker(now, WORKER, message),
-            Event::ToSource(link, message) => core.handle_as_source(now, link, message),
-            Event::ToSink(link, message) => core.handle_as_sink(now, link, message),
-            Event::Written(link, slot) => {
-                if link == LinkId::LOCAL || self.links.contains_key(&(side, link)) {
-                    core.written(now, link, slot, Ok(()));
+            Event::ToSource(link, message) => match card_of(link) {
+                Some(card) => self.on_card(side, card, |card| card.hear_sink(link, Ok(message))),
+                None => core.handle_as_source(now, link, message),
+            },
+            Event::ToSink(link, message) => match card_of(link) {
+                Some(card) => self.on_card(side, card, |card| card.hear_source(link, Ok(message))),
+                None => core.handle_as_sink(now, link, message),
+            },
+            Event::Written(link, slot, succeeded) => {
+                if let Some(card) = card_of(link) {
+                    self.on_card(side, card, |card| card.written(link, slot, outcome(succeeded)));
+                } else if link == LinkId::LOCAL || self.links.contains_key(&(side, link)) {
+                    core.written(now, link, slot, outcome(succeeded));
                 }
             }
             Event::Drained(read) => core.drained(now, read, Ok(8)),
@@ -262,16 +307,47 @@ impl World {
     fn connect(&mut self, side: usize, connect: &Connect, made_up: Option<Verdict>) {
         let (source, claim) = (&mut self.cores[1 - side], &connect.claim);
         let verdict = source.judge(claim);
-        if let Verdict::Accepted { .. } = verdict {
+        let mut their_rail = None;
+        if claim.rail.is_some() {
+            their_rail = source.rail_accepted(self.now, claim);
+            assert_eq!(their_rail.is_some(), matches!(verdict, Verdict::Accepted { .. }));
+        } else if let Verdict::Accepted { .. } = verdict {
             assert!(source.accepted(self.now, claim).is_some() && self.versions[1 - side] >= 2);
         }
-        self.act(1 - side);
         let outcome = match made_up.unwrap_or(verdict) {
             Verdict::UnknownLink => Err("another agent answers there".into()),
             verdict => Ok(verdict),
         };
         let channel = claim.channel.map(|channel| channel.id);
-        self.cores[side].connected(self.now, connect.link, channel, outcome);
+        let mut our_rail = None;
+        match claim.rail {
+            Some(_) => {
+                our_rail = self.cores[side].rail_connected(self.now, connect.link, claim, outcome)
+            }
+            None => drop(self.cores[side].connected(self.now, connect.link, channel, outcome)),
+        }
+        // What is said on a rail that has only one end goes nowhere.
+        for (side, here, there) in [(side, our_rail, their_rail), (1 - side, their_rail, our_rail)]
+        {
+            let theirs = there.map_or(LinkId(u64::MAX), |(_, rail)| rail);
+            self.rails.extend(here.map(|(card, rail)| ((side, rail), (card, theirs))));
+        }
+        self.act(1 - side);
+    }
+
+    fn move_bytes(&mut self, side: usize, action: Action) {
+        match action {
+            Action::Write(write) => {
+                assert!(write.len <= SLOT_LEN && write.from.index < SLOTS);
+                assert!((write.offset + write.len) as u64 <= write.to.len);
+                self.queue.push_back((side, Event::Written(write.link, write.from, true)));
+            }
+            Action::Store(_, slot, bytes) => {
+                assert!(self.segments.contains(&(side, slot.segment)));
+                assert!(bytes.len() <= SLOT_LEN && slot.index < SLOTS);
+            }
+            _ => {}
+        }
     }
 
     fn act(&mut self, side: usize) {
@@ -319,14 +395,12 @@ impl World {
                 }
                 Action::Allocate(order) => later(side, Event::Allocated(order)),
                 Action::Free { segment, .. } => assert!(self.segments.remove(&(side, segment))),
-                Action::Write(write) => {
-                    assert!(write.len <= SLOT_LEN && write.from.index < SLOTS);
-                    assert!((write.offset + write.len) as u64 <= write.to.len);
-                    later(side, Event::Written(write.link, write.from));
-                }
-                Action::Store(_, slot, bytes) => {
-                    assert!(self.segments.contains(&(side, slot.segment)));
-                    assert!(bytes.len() <= SLOT_LEN && slot.index < SLOTS);
+                Action::Write(_) | Action::Store(..) => self.move_bytes(side, action),
+                Action::Wake(card) => self.on_card(side, card, |_| {}),
+                Action::Try(trial) => later(side, Event::Tried(trial, true)),
+                Action::CloseRail(rail) => {
+                    assert!(self.rails.remove(&(side, rail)).is_some());
+                    later(side, Event::Quiet(rail));
                 }
                 Action::Connect(connect) => later(side, Event::Connect(connect, None)),
                 Action::Read(read) => later(side, Event::Drained(read.id)),
@@ -336,66 +410,15 @@ impl World {
     }
 }
 
-/// What version 2 adds goes only to a peer that speaks it, and any reason in it is short.
-fn check_version_2(action: &Action, introduced: bool) {
-    match action {
-        Action::ToSource(_, ToSource::LendAs { lent: Lent::Host(why), .. })
-        | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
-            assert!(introduced && why.detail.len() <= MOST_DETAIL);
-        }
-        Action::ToSource(
-            _,
-            ToSource::LendAs { .. } | ToSource::Settle { .. } | ToSource::CloseChannel { .. },
-        )
-        | Action::Connect(_)
-        | Action::ToSink(_, ToSink::Settled { .. } | ToSink::CloseChannel { .. }) => {
-            assert!(introduced)
-        }
-        _ => {}
-    }
-}
-
-/// A worker of version 1 is told nothing that it could not decode.
-fn check_version_1(message: &ToWorker, version: u16) {
-    let is_new = match message {
-        ToWorker::Welcome(welcome) => first_over_rings(&[welcome.transport]).is_none(),
-        ToWorker::Reroute { .. } | ToWorker::ChannelDown { .. } | ToWorker::Carried { .. } => true,
-        _ => false,
-    };
-    assert!(version >= 2 || !is_new, "{message:?}");
-}
-
 impl Event {
     fn is_message(&self) -> bool {
-        matches!(self, Self::Worker(_) | Self::ToSource(..) | Self::ToSink(..) | Self::Connect(..))
-    }
-}
-
-/// What an honest worker says to a message. Its odd legs take the direct path.
-fn answer(message: ToWorker) -> Vec<ToAgent> {
-    let payload = Payload(vec![1]);
-    match message {
-        ToWorker::Open { leg, .. } => {
-            vec![ToAgent::Reply { leg, reply: payload }, ToAgent::Ready { leg, bytes: 600 }]
-        }
-        ToWorker::Ask { leg, .. } => vec![ToAgent::Reply { leg, reply: payload }],
-        ToWorker::Fill { slot, .. } => {
-            let chunk = Some(Chunk { len: 100, payload: 100, contents: payload });
-            vec![ToAgent::Filled { slot, chunk }]
-        }
-        ToWorker::Reply { leg, .. } if leg.0 % 2 == 1 => {
-            vec![ToAgent::Read { leg, runs: vec![Run { from: (0, 8), to: (0, 16), len: 8 }] }]
-        }
-        ToWorker::Reply { leg, .. } => vec![ToAgent::Start { leg }],
-        ToWorker::Drained { leg, .. } => vec![ToAgent::Ask { leg, question: payload }],
-        ToWorker::Arrived { slot, .. } => vec![ToAgent::Emptied { slot }],
-        ToWorker::Reroute { channel, .. } => {
-            vec![ToAgent::Report {
-                channel,
-                report: Report { bytes: 600, legs: 1, failures: Vec::new() },
-            }]
-        }
-        ToWorker::Failed { leg, .. } => vec![ToAgent::Close { leg }],
-        _ => Vec::new(),
+        matches!(
+            self,
+            Self::Worker(_)
+                | Self::Queued(..)
+                | Self::ToSource(..)
+                | Self::ToSink(..)
+                | Self::Connect(..)
+        )
     }
 }

@@ -1,6 +1,8 @@
 //! Random well-formed messages from every side at once. Half of them answer something that the agent has
 //! said, so that the rest meet it in deep states.
 
+mod cards;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -11,7 +13,7 @@ use kvferry_agent::protocol::peer::{
     ChannelClaim, Claim, Lane, Lent, Process, ToSink, ToSource, Verdict,
 };
 use kvferry_agent::protocol::{
-    Action, Cause, Core, DeviceRings, Fallback, LinkId, RingId, WorkerId,
+    Action, CardId, Cause, Core, DeviceRings, Fallback, LinkId, RailId, RingId, WorkerId,
 };
 use kvferry_core::limits::SEGMENT_SLOTS;
 use kvferry_core::wire::channel::Report;
@@ -19,9 +21,10 @@ use kvferry_core::wire::local::{Chunk, Holding, Memory, Open, Run, Slot, ToAgent
 use kvferry_core::wire::{ChannelId, LegId, PoolId, SegmentId};
 
 use crate::gpu::{MOST_DETAIL, loan_as};
+use crate::rails::{cards, hardware};
 use crate::rig::*;
 
-const SEEDS: u64 = 600;
+const SEEDS: u64 = 1200;
 const STEPS: usize = 1000;
 
 struct Monkey {
@@ -31,13 +34,17 @@ struct Monkey {
     workers: Vec<WorkerId>,
     /// Each open link, and whether the agent has dialled it.
     links: BTreeMap<LinkId, bool>,
+    cards: u64,
+    /// Each open rail's card, and whether the agent is its sink.
+    rails: BTreeMap<RailId, (CardId, bool)>,
     segments: BTreeSet<SegmentId>,
     unanswered: Vec<Action>,
     /// Whether every peer is a new incarnation by now, which ends any quarantine.
     restarted: bool,
     /// Writes, direct reads, new keys and ways to a GPU that the agent has asked for, and the channels
-    /// that it has given to pulling and to offering workers.
-    transfers: [usize; 6],
+    /// that it has given to pulling and to offering workers. Then its writes on rails, its loans on them,
+    /// and the slots that it has had gathered again.
+    transfers: [usize; 9],
 }
 
 fn error() -> Error {
@@ -155,7 +162,10 @@ impl Monkey {
                 ToAgent::Register { pool, gpu: gpu(0).filter(|_| self.rng.bool()), host_ring }
             }
         };
-        self.core.handle_worker(self.now, worker, message);
+        match self.rng.u32(..8) {
+            0 => self.hear_worker(worker, message),
+            _ => self.core.handle_worker(self.now, worker, message),
+        }
     }
 
     fn sink_says(&mut self, link: LinkId) {
@@ -181,7 +191,7 @@ impl Monkey {
                 ToSource::Open { leg, ring: RingId(self.id()), open: self.open() }
             }
         };
-        self.core.handle_as_source(self.now, link, message);
+        self.hear_sink(link, message);
     }
 
     fn source_says(&mut self, link: LinkId) {
@@ -199,26 +209,29 @@ impl Monkey {
             6 => ToSink::Carry { slot: self.slot(), bytes: vec![0; self.rng.usize(..9)] },
             _ => ToSink::Need { lane: self.lane() },
         };
-        self.core.handle_as_sink(self.now, link, message);
+        self.hear_source(link, message);
     }
 
     /// Gives a sensible answer, though late, out of order, and perhaps again later.
     fn answer(&mut self, action: Action) {
         let (now, leg) = (self.now, LegId(self.rng.u64(..20)));
-        let mut worker_says = |worker, message| self.core.handle_worker(now, worker, message);
         match action {
             Action::ToWorker(worker, ToWorker::Fill { slot, capacity, .. }) => {
-                worker_says(
+                self.hear_worker(
                     worker,
                     ToAgent::Filled { slot, chunk: (leg.0 > 3).then(|| chunk(capacity)) },
                 );
             }
             Action::ToWorker(worker, ToWorker::Arrived { slot, .. }) => {
-                worker_says(worker, ToAgent::Emptied { slot });
+                self.hear_worker(worker, ToAgent::Emptied { slot });
             }
             Action::ToWorker(worker, ToWorker::Open { leg, .. }) => {
-                worker_says(worker, ToAgent::Reply { leg, reply: payload(0) });
-                worker_says(worker, ToAgent::Ready { leg, bytes: 3 * SLOT as u64 });
+                self.core.handle_worker(now, worker, ToAgent::Reply { leg, reply: payload(0) });
+                self.core.handle_worker(
+                    now,
+                    worker,
+                    ToAgent::Ready { leg, bytes: 3 * SLOT as u64 },
+                );
             }
             Action::ToWorker(worker, ToWorker::Reply { leg, .. }) => {
                 let read = ToAgent::Read { leg, runs: self.runs() };
@@ -230,39 +243,56 @@ impl Monkey {
                     self.core.handle_worker(now, worker, ToAgent::Open { leg, pool, agent, open });
                 }
             }
-            Action::ToSource(link, ToSource::Open { leg, .. }) => {
+            Action::ToSource(link, ToSource::OpenStriped { ring, open, .. }) if leg.0 < 12 => {
+                let (rail, lane) = (self.rail_claim(), Lane { source: open.source, ring });
+                self.hear_source(link, ToSink::OpenRail { rail, from: String::new() });
+                for (rail, _) in self.rails.clone().into_iter().filter(|(_, (_, pulls))| *pulls) {
+                    self.hear_source(rail, ToSink::Need { lane });
+                }
+            }
+            Action::ToSink(link, ToSink::OpenRail { rail, .. }) => self.claim_rail(link, rail),
+            Action::ToSink(link, ToSink::Ping) => self.hear_sink(link, ToSource::Pong),
+            Action::Wake(card) => self.on_card(card, |_| {}),
+            Action::Try(trial) => {
+                let outcome = self.outcome(());
+                self.core.tried(now, trial.link, trial.pair, outcome);
+            }
+            Action::ToSource(
+                link,
+                ToSource::Open { leg, .. } | ToSource::OpenStriped { leg, .. },
+            ) => {
                 let regions = vec![remote(1, REGION)];
-                self.core.handle_as_sink(now, link, ToSink::Regions { leg, regions });
-                self.core.handle_as_sink(now, link, ToSink::Reply { leg, reply: payload(0) });
+                self.hear_source(link, ToSink::Regions { leg, regions });
+                self.hear_source(link, ToSink::Reply { leg, reply: payload(0) });
             }
             Action::ToSource(link, ToSource::LendAs { lent: Lent::Device { .. }, segment, .. })
                 if leg.0 < 4 =>
             {
                 let unsuitable = ToSink::Unsuitable { segment: segment.id, why: self.why() };
-                self.core.handle_as_sink(now, link, unsuitable);
+                self.hear_source(link, unsuitable);
             }
             Action::ToSource(link, ToSource::Settle { link: lost }) => {
-                self.core.handle_as_sink(now, link, ToSink::Settled { link: lost });
+                self.hear_source(link, ToSink::Settled { link: lost });
             }
             Action::ToSource(
                 link,
                 ToSource::Lend { segment, .. } | ToSource::LendAs { segment, .. },
             ) => {
                 let (leg, slot) = (LegId(self.id()), Slot { segment: segment.id, index: 0 });
-                self.core.handle_as_sink(now, link, ToSink::Filled { leg, slot, chunk: chunk(1) });
+                self.hear_source(link, ToSink::Filled { leg, slot, chunk: chunk(1) });
             }
             Action::ToSource(link, ToSource::Recall { segment }) => {
-                self.core.handle_as_sink(now, link, ToSink::Return { segment });
+                self.hear_source(link, ToSink::Return { segment });
             }
             Action::ToSink(link, ToSink::Need { lane }) if leg.0 < 10 => {
                 let loan = loan_as(self.lent(), lane.source, lane.ring.0);
-                self.core.handle_as_source(now, link, loan);
+                self.hear_sink(link, loan);
             }
             Action::ToSink(link, ToSink::Need { lane }) => {
-                self.core.handle_as_source(now, link, loan(lane.source, lane.ring.0, 2));
+                self.hear_sink(link, loan(lane.source, lane.ring.0, 2));
             }
             Action::ToSink(link, ToSink::Filled { slot, .. }) => {
-                self.core.handle_as_source(now, link, ToSource::Credit { slot });
+                self.hear_sink(link, ToSource::Credit { slot });
             }
             Action::Dial(link, _) => {
                 let places = [HERE, OTHER_NAMESPACE, OTHER_MACHINE, Process::default()];
@@ -282,6 +312,11 @@ impl Monkey {
                     4 => Ok(Verdict::Reachable),
                     _ => Ok(Verdict::Accepted { version: self.rng.u16(1..9) }),
                 };
+                if connect.claim.rail.is_some() {
+                    let opened =
+                        self.core.rail_connected(now, connect.link, &connect.claim, outcome);
+                    return self.open_rail(opened, true);
+                }
                 let channel = connect.claim.channel.map(|channel| channel.id);
                 let handover = self.core.connected(now, connect.link, channel, outcome);
                 self.transfers[4] += usize::from(handover.is_some());
@@ -290,7 +325,7 @@ impl Monkey {
                 let report = ToAgent::Report { channel, report: self.report() };
                 self.core.handle_worker(now, worker, report);
             }
-            Action::Close(link, _) => self.core.link_quiet(link),
+            Action::Close(link, _) | Action::CloseRail(link) => self.core.link_quiet(link),
             Action::Watch { incarnation, .. } => self.core.peer_exited(now, incarnation),
             Action::Reach(reach) => {
                 let outcome = self.outcome(());
@@ -305,10 +340,7 @@ impl Monkey {
                 self.segments.extend(made.iter().flatten().map(|segment| segment.remote.id));
                 self.core.allocated(now, order.id, made);
             }
-            Action::Write(write) => {
-                let outcome = self.outcome(());
-                self.core.written(now, write.link, write.from, outcome);
-            }
+            Action::Write(write) => self.written(write.link, write.from),
             Action::Read(read) => {
                 let outcome = self.outcome(1);
                 self.core.drained(now, read.id, outcome);
@@ -344,9 +376,13 @@ impl Monkey {
                 self.links.insert(link, false);
                 if version_2 {
                     self.core.introduce(link, SECRET);
+                    self.hear_sink(link, ToSource::Cards(cards(self.cards.max(1))));
                 }
             }
             (15..45, Some(worker), _) => self.worker_says(worker),
+            (45..60, _, Some((link, false))) if self.cards > 0 => self.sink_speaks_of_rails(link),
+            (45, _, Some((link, true))) => self.source_speaks_of_rails(link),
+            (65..70, ..) => self.disturb_a_rail(),
             (45..65, _, Some((link, false))) => self.sink_says(link),
             (45..55, _, Some((link, true))) => self.source_says(link),
             _ if self.unanswered.is_empty() => {}
@@ -357,45 +393,59 @@ impl Monkey {
         }
     }
 
-    /// Checks what the real shell takes for granted: that actions name only memory that exists.
     fn collect(&mut self) {
         while let Some(action) = self.core.poll_action() {
-            let exists = |id: &SegmentId| assert!(self.segments.contains(id), "{action:?}");
-            match &action {
-                Action::Measured(_) | Action::ToWorker(_, ToWorker::Heartbeat) => continue,
-                Action::ToWorker(_, ToWorker::Segment { id, .. }) => exists(id),
-                Action::Write(write) => {
-                    exists(&write.from.segment);
-                    (write.link == LinkId::LOCAL).then(|| exists(&write.to.id));
-                    assert!(write.len <= SLOT && (write.offset + write.len) as u64 <= write.to.len);
-                    self.transfers[0] += 1;
-                }
-                Action::Store(_, slot, _) => exists(&slot.segment),
-                Action::Rekey(id) => {
-                    exists(id);
-                    self.transfers[2] += 1;
-                }
-                Action::Reach(reach) => {
-                    exists(&reach.from);
-                    (reach.link == LinkId::LOCAL).then(|| exists(&reach.to.id));
-                    self.transfers[3] += 1;
-                }
-                Action::ToSource(_, ToSource::LendAs { lent: Lent::Host(why), .. })
-                | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
-                    assert!(why.detail.len() <= MOST_DETAIL);
-                }
-                Action::Read(read) => {
-                    read.to.iter().for_each(exists);
-                    self.transfers[1] += 1;
-                }
-                Action::Free { segment, .. } => assert!(self.segments.remove(segment)),
-                Action::HangUp(worker) => self.workers.retain(|open| open != worker),
-                Action::Dial(link, _) => drop(self.links.insert(*link, true)),
-                Action::Close(link, _) => drop(self.links.remove(link)),
-                _ => {}
-            }
-            self.unanswered.push(action);
+            self.take(action);
         }
+    }
+
+    /// Checks what the real shell takes for granted: that actions name only memory that exists.
+    fn take(&mut self, action: Action) {
+        let exists = |id: &SegmentId| assert!(self.segments.contains(id), "{action:?}");
+        match &action {
+            Action::Measured(_) | Action::ToWorker(_, ToWorker::Heartbeat) => return,
+            Action::ToWorker(_, ToWorker::Segment { id, .. }) => exists(id),
+            Action::Write(write) => {
+                exists(&write.from.segment);
+                (write.link == LinkId::LOCAL).then(|| exists(&write.to.id));
+                assert!(write.len <= SLOT && (write.offset + write.len) as u64 <= write.to.len);
+                self.transfers[0] += 1;
+            }
+            Action::Store(_, slot, _) => exists(&slot.segment),
+            Action::Rekey(id) => {
+                exists(id);
+                self.transfers[2] += 1;
+            }
+            Action::Reach(reach) => {
+                exists(&reach.from);
+                (reach.link == LinkId::LOCAL).then(|| exists(&reach.to.id));
+                self.transfers[3] += 1;
+            }
+            Action::ToSource(_, ToSource::LendAs { lent: Lent::Host(why), .. })
+            | Action::ToSink(_, ToSink::Unsuitable { why, .. }) => {
+                assert!(why.detail.len() <= MOST_DETAIL);
+            }
+            Action::Read(read) => {
+                read.to.iter().for_each(exists);
+                self.transfers[1] += 1;
+            }
+            Action::Free { segment, .. } => assert!(self.segments.remove(segment)),
+            Action::CloseRail(rail) => assert!(self.rails.remove(rail).is_some()),
+            Action::HangUp(worker) => self.workers.retain(|open| open != worker),
+            Action::Dial(link, _) => drop(self.links.insert(*link, true)),
+            Action::Close(link, _) => drop(self.links.remove(link)),
+            _ => {}
+        }
+        let on_rail = |link| usize::from(self.rails.contains_key(link));
+        match &action {
+            Action::Write(write) => self.transfers[6] += on_rail(&write.link),
+            Action::ToSource(link, ToSource::Lend { .. } | ToSource::LendAs { .. }) => {
+                self.transfers[7] += on_rail(link)
+            }
+            Action::ToWorker(_, ToWorker::Unsent { .. }) => self.transfers[8] += 1,
+            _ => {}
+        }
+        self.unanswered.push(action);
     }
 
     fn lose_links(&mut self) {
@@ -405,7 +455,7 @@ impl Monkey {
         self.collect();
     }
 
-    fn run(seed: u64) -> [usize; 6] {
+    fn run(seed: u64) -> [usize; 9] {
         let (now, mut rng) = (Instant::now(), Rng::with_seed(seed));
         let lists: [&[Transport]; 8] = {
             use Transport::{Quic, Rdma, Tcp, Tls};
@@ -422,16 +472,20 @@ impl Monkey {
         };
         let transports = rng.choice(lists).unwrap();
         let choice = if rng.u32(..4) == 0 { DeviceRings::Always } else { DeviceRings::default() };
+        let cards = rng.choice([0, 0, 1, 3]).unwrap();
+        let core = core(now, transports[0], choice).with_transports(transports.into(), 2);
         let mut monkey = Self {
             rng,
-            core: core(now, transports[0], choice).with_transports(transports.into(), 2),
+            core: if cards > 0 { core.with_hardware(hardware(cards)) } else { core },
+            cards,
+            rails: BTreeMap::new(),
             now,
             workers: Vec::new(),
             links: BTreeMap::new(),
             segments: BTreeSet::new(),
             unanswered: Vec::new(),
             restarted: false,
-            transfers: [0; 6],
+            transfers: [0; 9],
         };
         for _ in 0..STEPS {
             monkey.step();
@@ -460,14 +514,14 @@ impl Monkey {
             0,
             "{status:?}"
         );
-        assert_eq!((monkey.segments, monkey.workers), Default::default());
+        assert_eq!((monkey.segments, monkey.workers, monkey.rails), Default::default());
         monkey.transfers
     }
 }
 
 #[test]
 fn random_messages_cause_no_panic_and_leave_nothing_behind() {
-    let mut transfers = [0; 6];
+    let mut transfers = [0; 9];
     for seed in 0..SEEDS {
         let run = std::panic::catch_unwind(|| Monkey::run(seed));
         let counts = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
