@@ -5,7 +5,7 @@ mod replay;
 #[path = "../fuzz/src/lib.rs"]
 mod targets;
 
-use replay::replay;
+use replay::{replay, replay_with};
 
 #[test]
 fn no_ticket_panics_a_worker() {
@@ -34,5 +34,6 @@ fn no_frame_on_a_channel_panics_a_worker_or_writes_outside_a_pull() {
 
 #[test]
 fn nothing_in_a_shared_queue_panics_its_agent() {
-    replay("queue", targets::queue);
+    // Each input maps new shared memory, which takes a while.
+    replay_with(2000, "queue", targets::queue);
 }

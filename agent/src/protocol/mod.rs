@@ -149,8 +149,8 @@ impl Core {
                 | Action::Connect(Connect { link, .. })
                 | Action::Try(Trial { link, .. })
                     if !self.cx.links.contains_key(&link) => {}
-                Action::Reach(Reach { link, from, .. })
-                    if !self.cx.peek(self.cx.owner_of(from), |card| card.knows(link)) => {}
+                Action::Reach(Reach { link, .. })
+                    if !self.cx.card_ids().any(|id| self.cx.peek(id, |card| card.knows(link))) => {}
                 action => return Some(action),
             }
         }

@@ -2,12 +2,13 @@
 
 use kvferry::ErrorKind;
 use kvferry_agent::protocol::peer::{
-    CardInfo, Claim, Lane, Nearness, RailClaim, ToSink, ToSource, Verdict,
+    CardInfo, Claim, Lane, Lent, Nearness, RailClaim, ToSink, ToSource, Verdict,
 };
-use kvferry_agent::protocol::{Action, Card, CardId, Hardware, LinkId, RailId, RingId};
+use kvferry_agent::protocol::{Action, Card, CardId, Hardware, LinkId, RailId, RingId, limits};
 use kvferry_core::wire::local::{Slot, ToAgent};
 use kvferry_core::wire::{LegId, PoolId};
 
+use crate::gpu::loan_as;
 use crate::rig::*;
 
 pub fn cards(count: u64) -> Vec<CardInfo> {
@@ -50,6 +51,10 @@ impl Rig {
         self.sink_says(link, ToSource::Cards(cards(1)));
         let (near, open) = (Nearness { cards: vec![CardId(0)], others: true }, open(worker.pool));
         self.sink_says(link, ToSource::OpenStriped { leg: LegId(1), ring: RingId(1), open, near });
+        for pair in take!(self, Action::Try(trial) => trial.pair) {
+            self.core.tried(self.now, link, pair, Ok(()));
+            self.settle();
+        }
         claim_of(link, take!(self, Action::ToSink(_, ToSink::OpenRail { rail, .. }) => *rail)[0])
     }
 
@@ -192,4 +197,28 @@ fn a_new_leg_waits_for_a_pair_that_failed_before_its_time_to_be_tried_again() {
     assert_eq!(rig.closes(), []);
     fail_trials(&mut rig);
     assert_error(&rig.closes(), ErrorKind::Transport, "no network card");
+}
+
+#[test]
+fn a_loan_goes_back_if_its_worker_dies_before_the_front_hears_that_the_way_must_be_opened() {
+    let mut rig = Rig::new();
+    let locator = Box::new(|_: &_| vec![CardId(1)]);
+    rig.core = rig.core.with_hardware(Hardware { locator, ..hardware(2) });
+    let worker = rig.worker_on(gpu(0));
+    let claim = rig.ask_for_rail(worker);
+    let (_, rail) = rig.core.rail_accepted(rig.now, &claim).unwrap();
+    rig.settle();
+    let (card, lent) =
+        (rig.core.cards()[1].clone(), Lent::Device { handle: Some([0; 64]), insist: false });
+    card.lock().hear_sink(rail, Ok(loan_as(lent, worker.pool, 1)));
+    assert!(card.lock().finish(&mut rig.actions));
+
+    rig.core.worker_gone(rig.now, worker.id);
+    rig.settle();
+    for segment in take!(rig, Action::Reach(reach) => reach.to.id) {
+        rig.core.reached(rail, segment, Ok(()));
+    }
+    rig.wait(2 * limits::LOAN_IDLE);
+    card.lock().finish(&mut rig.actions);
+    assert_eq!(take!(rig, Action::ToSink(_, ToSink::Return { segment }) => segment.0), [1]);
 }
