@@ -132,7 +132,7 @@ fn slots_go_by_the_cards_threads_and_not_by_way_of_the_link() {
 }
 
 #[test]
-fn where_a_firewall_drops_the_listen_port_slots_go_by_way_of_the_link() {
+fn where_a_firewall_drops_the_listen_port_slots_go_by_way_of_the_link_until_it_opens() {
     let pair = Pair::new("tcp");
     let port = pair.prefill().address.port();
     pair.prefill().node().run(&format!("ip rule add ipproto tcp sport {port} blackhole"));
@@ -140,6 +140,11 @@ fn where_a_firewall_drops_the_listen_port_slots_go_by_way_of_the_link() {
     assert!(rails(pair.decode()).is_empty());
     pair.decode().wait_for_log("through the firewall");
     pair.assert_serves();
+
+    pair.prefill().node().run(&format!("ip rule del ipproto tcp sport {port} blackhole"));
+    pair.decode().wait_for_log("can be reached again");
+    let bytes = transfer(&pair.source, &pair.sink, 1000).bytes;
+    assert_eq!(rails(pair.decode())[0]["bytes_received"], bytes);
 }
 
 #[test]

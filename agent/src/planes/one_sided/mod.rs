@@ -105,7 +105,12 @@ impl OneSided {
     ) -> Result<Self> {
         let mut topology = Topology::detect()?;
         let (rings, buffers) = (Arc::new(Rings::new(config, transport)), Buffers::default());
-        let common = Common { rings: rings.clone(), buffers: buffers.clone(), done: done.clone() };
+        let common = Common {
+            rings: rings.clone(),
+            buffers: buffers.clone(),
+            done: done.clone(),
+            several_cards: devices.len() > 1,
+        };
         let (mut owners, mut failures) = (Vec::new(), Vec::new());
         for device in devices {
             let place = device.as_deref().and_then(|port| topology.place_card(devices::card(port)));

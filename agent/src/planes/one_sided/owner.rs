@@ -36,6 +36,7 @@ pub(super) struct Common {
     pub rings: Arc<Rings>,
     pub buffers: Buffers,
     pub done: UnboundedSender<Done>,
+    pub several_cards: bool,
 }
 
 impl Owner {
@@ -70,7 +71,7 @@ impl Owner {
         tasks: mpsc::Sender<Task>,
         common: Common,
     ) -> Result<(Self, Mover)> {
-        let Common { rings, buffers, done } = common;
+        let Common { rings, buffers, done, several_cards } = common;
         let transport = rings.transport;
         let nixl = device.as_deref().map(|device| Nixl::start(device, transport)).transpose()?;
         let target = nixl.as_ref().map(scout::target).transpose()?;
@@ -90,7 +91,7 @@ impl Owner {
         Builder::new().name(format!("kvferry-keep{index}")).spawn(move || keeper.run(&to_do))?;
         if let Some(device) = device {
             let done = done.clone();
-            let scout = move || scout::run(&device, transport, &to_try, &done);
+            let scout = move || scout::run(&device, transport, several_cards, &to_try, &done);
             Builder::new().name(format!("kvferry-try{index}")).spawn(scout)?;
         }
         let (mover, wake) = Mover::new(Transfers::new(nixl, rings), buffers, done)?;

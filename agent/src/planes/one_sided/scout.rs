@@ -40,14 +40,16 @@ struct Running {
     since: Instant,
 }
 
-/// NIXL is started for the first trial, as a node whose peers have one card never makes any.
+/// Only a card that is `among_others` is sure to be tried. Any other starts NIXL for its first trial.
 pub(super) fn run(
     device: &str,
     transport: Transport,
+    among_others: bool,
     trials: &mpsc::Receiver<Trial>,
     done: &UnboundedSender<Done>,
 ) {
-    let (mut tools, mut running) = (None, Vec::<Running>::new());
+    let mut tools = among_others.then(|| start(device, transport).ok()).flatten();
+    let mut running = Vec::<Running>::new();
     let mut was_down = false;
     let report =
         |trial: &Trial, outcome| drop(done.send(Done::Tried(trial.link, trial.pair, outcome)));

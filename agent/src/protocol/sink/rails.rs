@@ -19,8 +19,10 @@ pub(crate) struct PullingRails {
     rails: BTreeMap<(LinkId, RailId), PullingRail>,
     /// Links whose sources have been told of this agent's cards.
     described: BTreeSet<LinkId>,
-    /// Links for which a rail's connection could not be made.
+    /// Links for which a rail's connection could not be made, and none has been since.
     forsaken: BTreeSet<LinkId>,
+    /// Those rails, and when each is dialled again.
+    redials: BTreeMap<(LinkId, RailId), Instant>,
     /// Links that have lost a rail's connection, and when.
     broken: BTreeMap<LinkId, Instant>,
 }
@@ -69,18 +71,7 @@ impl PullingRails {
         require(sound, "an impossible rail was asked for")?;
         require(self.of(id).count() < limits::RAILS_PER_LINK, "too many rails were asked for")?;
         self.rails.insert((id, rail.id), PullingRail { card: rail.card, from, id: None });
-        let link = &cx.links[&id];
-        let source = link.source.as_ref().expect("it was told of the cards");
-        let (transport, channel, rail) = (Transport::Tls, None, Some(rail));
-        let claim = Claim { link: source.link, secret: source.secret, transport, channel, rail };
-        let address = link.address;
-        cx.act(Action::Connect(Connect {
-            link: id,
-            address,
-            claim,
-            connections: 1,
-            last_resort: false,
-        }));
+        connect(id, rail, cx);
         Ok(())
     }
 
@@ -91,14 +82,27 @@ impl PullingRails {
         cx: &mut Context,
     ) -> Option<(CardId, RailId)> {
         let rail = self.rails.get_mut(&(link, theirs)).filter(|rail| rail.id.is_none())?;
-        if let Ok(Verdict::Accepted { .. }) = outcome {
-            let id = *rail.id.insert(cx.last_link.fresh());
-            cx.rail_opened(rail.card, id, link, Some(theirs));
-            return Some((rail.card, id));
+        self.redials.remove(&(link, theirs));
+        let outcome = outcome.and_then(|verdict| match verdict {
+            Verdict::UnknownLink => Err("another agent answers there".into()),
+            verdict => Ok(verdict),
+        });
+        if outcome.is_ok() && self.forsaken.remove(&link) {
+            let peer = cx.links[&link].address;
+            tracing::info!(%peer, "the peer's TCP port can be reached again");
         }
-        self.rails.remove(&(link, theirs));
+        let why = match outcome {
+            Ok(Verdict::Accepted { .. }) => {
+                let id = *rail.id.insert(cx.last_link.fresh());
+                cx.rail_opened(rail.card, id, link, Some(theirs));
+                return Some((rail.card, id));
+            }
+            // The source no longer wants it.
+            Ok(_) => return self.rails.remove(&(link, theirs)).and(None),
+            Err(why) => why,
+        };
+        self.redials.insert((link, theirs), cx.now + limits::RAIL_REDIAL);
         if self.forsaken.insert(link) {
-            let why = outcome.map_or_else(|why| why, |verdict| format!("{verdict:?}"));
             tracing::warn!(
                 peer = %cx.links[&link].address,
                 ?why,
@@ -131,6 +135,9 @@ impl PullingRails {
     /// Most often the peer has died, and the link is given time to find that out.
     pub fn tick(&mut self, cx: &mut Context) {
         let now = cx.now;
+        for ((link, id), _) in self.redials.extract_if(.., |_, due| now >= *due) {
+            connect(link, RailClaim { id, card: self.rails[&(link, id)].card }, cx);
+        }
         for (link, _) in
             self.broken.extract_if(.., |_, since| now >= *since + limits::LAST_CONNECT_WAIT)
         {
@@ -143,8 +150,19 @@ impl PullingRails {
         for (_, rail) in self.rails.extract_if(.., |id, _| id.0 == link) {
             rail.id.into_iter().for_each(|id| cx.rail_closed(rail.card, id));
         }
+        self.redials.retain(|rail, _| rail.0 != link);
         self.described.remove(&link);
         self.forsaken.remove(&link);
         self.broken.remove(&link);
     }
+}
+
+fn connect(id: LinkId, rail: RailClaim, cx: &mut Context) {
+    let link = &cx.links[&id];
+    let (address, source) = (link.address, link.source.as_ref().expect("it knows the cards"));
+    let (transport, channel, rail) = (Transport::Tls, None, Some(rail));
+    let claim = Claim { link: source.link, secret: source.secret, transport, channel, rail };
+    // With several cards much is lost by doing without, so a slow answer is waited for.
+    let (connections, last_resort) = (1, cx.cards.len() > 1);
+    cx.act(Action::Connect(Connect { link: id, address, claim, connections, last_resort }));
 }

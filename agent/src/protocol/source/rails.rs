@@ -32,8 +32,6 @@ pub(crate) struct Rails {
     excused: BTreeSet<Pair>,
     /// Set once some pair has failed, or has been slow to answer.
     patchy: bool,
-    /// Set if the sink cannot make the connections.
-    pub forsaken: bool,
     last_error: Option<Error>,
 }
 
@@ -70,7 +68,6 @@ impl Rails {
             proven: BTreeSet::new(),
             excused: BTreeSet::new(),
             patchy: false,
-            forsaken: false,
             last_error: None,
         }
     }

@@ -193,7 +193,7 @@ impl Striping {
 
     /// Checks what a sink says of a ring's cards. `None` if the link has no rails to use them on.
     pub fn accept_nearness(&self, link: LinkId, near: Nearness) -> Result<Option<Nearness>> {
-        let Some(rails) = self.rails.get(&link).filter(|rails| !rails.forsaken) else {
+        let Some(rails) = self.rails.get(&link) else {
             return Ok(None);
         };
         let known = near.cards.iter().all(|card| card.0 < rails.theirs.len() as u64);
@@ -204,9 +204,9 @@ impl Striping {
         Ok(Some(near))
     }
 
-    /// The sink cannot make rails' connections. The rails that it has made finish their writes.
+    /// The sink cannot make rails' connections for now, so the open legs go by way of the link. The rails
+    /// that it has made finish their writes.
     pub fn forsake_rails(&mut self, link: LinkId) {
-        self.rails.entry(link).and_modify(|rails| rails.forsaken = true);
         let stripes = self.stripes.values_mut().filter(|stripe| stripe.lane.0 == link);
         stripes.for_each(|stripe| stripe.their_cards = None);
         self.changed.insert(link);
