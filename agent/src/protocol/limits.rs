@@ -85,6 +85,8 @@ pub const RAILS_PER_LINK: usize = 256;
 pub const SEGMENTS_PER_LANE: u32 = 4;
 /// A rail whose writes make no progress for this long is given up, if another can take over.
 pub const RAIL_STALL: Duration = Duration::from_millis(2500);
+/// The most that this grows to, for a slow rail.
+pub const SLOW_RAIL_STALL: Duration = Duration::from_secs(10);
 /// The pause before a rail whose connection could not be made is dialled again. No pull waits for that.
 pub const RAIL_REDIAL: Duration = Duration::from_secs(2);
 /// A trial that takes this long suggests that not every card reaches every other, so all are tried.

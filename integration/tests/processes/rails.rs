@@ -114,6 +114,19 @@ fn a_slow_card_takes_a_small_share() {
 }
 
 #[test]
+fn rails_that_are_all_slow_are_not_taken_for_failed() {
+    let fabric = Fabric::new();
+    for card in CARDS {
+        // A slot takes over three seconds.
+        let slow = format!("tc qdisc add dev {card} root tbf rate 5mbit burst 64k latency 50ms");
+        fabric.agents[0].node().run(&slow);
+    }
+    transfer(&fabric.source, &fabric.sink, 250);
+    let log = fabric.agents[0].log();
+    assert!(!log.contains("has failed"), "{log}");
+}
+
+#[test]
 fn with_no_card_left_a_pull_fails_and_says_so() {
     let fabric = Fabric::new();
     (0..2).for_each(|card| fabric.set_link(card, "down"));

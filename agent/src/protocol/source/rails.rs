@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Result};
+use kvferry_core::limits::HOST_SLOT_BYTES;
 
 use crate::protocol::action::{Action, Pair, Trial};
 use crate::protocol::context::Context;
@@ -247,23 +248,33 @@ impl Rails {
     /// Gives up the rails whose writes have stopped, if the peer is still reached another way. Says
     /// whether the legs should be shared out anew.
     pub fn give_up_stalled(&mut self, cx: &mut Context) -> bool {
-        let stalled_for = |time: Duration| -> Vec<_> {
-            let has_stalled = |(card, rail): &(CardId, RailId)| {
-                cx.peek(*card, |card| card.stalled_for(*rail)) >= time
+        let stalled_for = |share: f64| -> Vec<_> {
+            let has_stalled = |&(card, rail): &(CardId, RailId)| {
+                cx.peek(card, |it| it.stalled_for(rail) >= patience(it.rate(rail)).mul_f64(share))
             };
             self.open_rails().filter(has_stalled).collect()
         };
-        let (slowed, stalled) =
-            (stalled_for(limits::RAIL_STALL / 2), stalled_for(limits::RAIL_STALL));
+        let (slowed, stalled) = (stalled_for(0.5), stalled_for(1.0));
         if stalled.len() < self.pairs.values().filter(|state| state.works()).count() {
             for (card, rail) in stalled {
-                let why = format!("no write has finished for {:?}", limits::RAIL_STALL);
+                let why = format!(
+                    "no write has finished for {:.1?}",
+                    cx.peek(card, |card| card.stalled_for(rail))
+                );
                 cx.card(card, |card| card.fail_rail(rail, ErrorKind::Transport.because(why)));
             }
         }
         // Every pair is then tried, so that another way is known by the time that it is needed.
         !slowed.is_empty() && !self.is_single(cx) && !std::mem::replace(&mut self.patchy, true)
     }
+}
+
+/// How long a rail with this rate may finish no write. Only a whole slot shows progress, so a rail that
+/// is slow, or may be, gets longer. Two such rails would otherwise be given up in turn, for ever.
+fn patience(rate: Option<f64>) -> Duration {
+    let seconds = rate.map_or(f64::INFINITY, |rate| 8.0 * HOST_SLOT_BYTES as f64 / rate);
+    let most = limits::SLOW_RAIL_STALL.as_secs_f64();
+    Duration::from_secs_f64(seconds.min(most)).max(limits::RAIL_STALL)
 }
 
 /// How many of the pair's cards are far from their rings. `None` if a ring cannot use its card.
