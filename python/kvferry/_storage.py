@@ -25,7 +25,10 @@ def _interface(addr: int, count: int, typestr: str) -> dict[str, Any]:
 
 
 class Storage:
-    """Memory that starts zeroed, and is freed when no array or pool uses it any more."""
+    """Memory that starts zeroed, and is freed when no array or pool uses it any more.
+
+    A forked child does not inherit it, and gets `AllocationError` from any use.
+    """
 
     def __init__(self, native: _native.Storage) -> None:
         self._native = native
@@ -59,6 +62,11 @@ class Storage:
         offset = check.integer("offset", offset, check.U64)
         self._native.write_at(offset, check.binary("data", data))
 
+    def _as_bytes(self) -> dict[str, Any]:
+        # This raises in a forked child, where using the view would crash.
+        self._native.check_process()
+        return _interface(self.addr, self.size, "|u1")
+
     def __repr__(self) -> str:
         return f"<kvferry.{type(self).__name__} of {self.size} bytes>"
 
@@ -71,7 +79,7 @@ class _OnHost(Storage):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return _interface(self.addr, self.size, "|u1")
+        return self._as_bytes()
 
 
 class HostStorage(_OnHost):
@@ -146,7 +154,7 @@ class DeviceStorage(Storage):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return _interface(self.addr, self.size, "|u1")
+        return self._as_bytes()
 
 
 class _DeviceIntegers:

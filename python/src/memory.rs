@@ -149,6 +149,10 @@ impl Storage {
         any_kind!(self, storage => storage.size())
     }
 
+    fn check_process(&self) -> PyResult<()> {
+        kvferry_core::fork::check_inherited(self.addr()..self.addr() + self.size()).map_err(raise)
+    }
+
     fn region(&self) -> Region {
         Region(any_kind!(self, storage => kvferry::Region::new(storage.clone())))
     }

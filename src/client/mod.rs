@@ -90,6 +90,7 @@ impl Client {
         self.shared().check_process()?;
         let layers = layers.into_iter().map(|planes| planes.into_iter().collect()).collect();
         let layout = Arc::new(Layout::new(layers, options)?);
+        layout.extents().try_for_each(|(_, plane)| kvferry_core::fork::check_inherited(plane))?;
         kvferry_core::cuda::check_memory(layout.device, layout.extents())?;
         let id = PoolId(u64::from_le_bytes(random()));
         let registration = Registration::new(layout.clone())?;

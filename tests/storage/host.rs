@@ -4,8 +4,7 @@ use std::os::fd::OwnedFd;
 use kvferry::{ErrorKind, HostOptions, HostStorage, MemoryDescriptor, StorageError, StorageKind};
 use nix::sched::sched_getaffinity;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, fork};
+use nix::unistd::Pid;
 
 use crate::{MIB, alone, assert_conforms, mappings, smaps, smaps_bytes};
 
@@ -78,32 +77,6 @@ fn an_import_refuses_memory_that_is_short_or_could_shrink() {
         file.set_len(4096).unwrap();
         assert!(matches!(HostStorage::import(file.into(), 4096), Err(StorageError::Unsealed)));
     }
-}
-
-#[test]
-fn a_forked_child_does_not_have_the_mapping() {
-    alone(&[], || {
-        let shared = shareable(MIB);
-        let imported = HostStorage::import(fd_of(&shared), MIB).unwrap();
-        let all = [HostStorage::new(MIB).unwrap(), shared, imported];
-        // SAFETY: `msync` only asks whether the page is mapped.
-        let mapped = |s: &HostStorage| unsafe { nix::libc::msync(s.addr() as _, 1, 0) } == 0;
-        assert!(all.iter().all(mapped));
-
-        // SAFETY: the child only makes system calls, and leaves by `_exit`.
-        match unsafe { fork() }.unwrap() {
-            ForkResult::Child => {
-                let refused =
-                    |s: &HostStorage| matches!(s.write_at(0, &[1]), Err(StorageError::Forked));
-                let good = all.iter().all(|storage| !mapped(storage) && refused(storage));
-                // SAFETY: nothing in the child needs to be cleaned up.
-                unsafe { nix::libc::_exit(i32::from(!good)) }
-            }
-            ForkResult::Parent { child } => {
-                assert_eq!(waitpid(child, None), Ok(WaitStatus::Exited(child, 0)));
-            }
-        }
-    });
 }
 
 #[test]

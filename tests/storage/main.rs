@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod fork;
 mod gpu;
 mod host;
 #[cfg(feature = "nixl")]

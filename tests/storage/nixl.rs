@@ -12,6 +12,7 @@ use kvferry::{
 };
 use libloading::os::unix::{Library, RTLD_NOW};
 
+use crate::fork::{assert_forked, in_child};
 use crate::{MIB, alone, mappings, random_bytes};
 
 /// UCX listens on every interface unless it is told not to.
@@ -177,5 +178,13 @@ fn a_packaged_rdma_driver_binds_to_the_copy_in_the_wheel() {
             "the system's mlx5 driver competes with the wheel's"
         );
         assert_only_the_bundled_verbs_is_loaded();
+    });
+}
+
+#[test]
+fn a_forked_child_cannot_register_its_parents_storage() {
+    alone(LOOPBACK, || {
+        let storage = HostStorage::new(MIB).unwrap();
+        in_child(|| assert_forked(register_with_nixl(storage, &agent("child"), None)));
     });
 }

@@ -10,12 +10,13 @@ use super::{
 };
 use crate::cuda::Gpu;
 use crate::cuda::driver::{self, Failure, IpcHandle, Status, output};
+use crate::fork::Withheld;
 
 /// The driver packs smaller allocations into blocks of this size, and an IPC handle shares the
 /// whole block. Whole blocks keep one worker's memory from another.
 const BLOCK: usize = 2 << 20;
 
-/// Zeroed memory on one GPU, from `cuMemAlloc`.
+/// Zeroed memory on one GPU, from `cuMemAlloc`, which `fork` children do not inherit.
 ///
 /// Copies and fills are complete when they return. They run on a stream of their own, so they do
 /// not wait for the application's kernels. The calling thread keeps its CUDA context.
@@ -25,6 +26,7 @@ pub struct DeviceStorage {
     len: usize,
     gpu: Arc<Gpu>,
     imported: bool,
+    withheld: Withheld,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "storage is never empty")]
@@ -51,7 +53,8 @@ impl DeviceStorage {
             }
             outcome => outcome?,
         };
-        let storage = Self { addr, len, gpu: gpu.clone(), imported: false };
+        let withheld = Withheld::new(addr, len);
+        let storage = Self { addr, len, gpu: gpu.clone(), imported: false, withheld };
         // SAFETY: `storage` owns `backed` bytes from this address.
         unsafe { gpu.fill(addr, 0, backed) }?;
         Ok(storage)
@@ -69,7 +72,8 @@ impl DeviceStorage {
         let addr = output(|addr| unsafe {
             driver::cuIpcOpenMemHandle_v2(addr, IpcHandle(handle), FLAGS)
         })?;
-        let storage = Self { addr, len, gpu: gpu.clone(), imported: true };
+        let withheld = Withheld::new(addr, len);
+        let storage = Self { addr, len, gpu: gpu.clone(), imported: true, withheld };
         let (mut base, mut size) = (0, 0);
         // SAFETY: the driver writes only `base` and `size`.
         unsafe { driver::cuMemGetAddressRange_v2(&mut base, &mut size, addr) }?;
@@ -80,6 +84,7 @@ impl DeviceStorage {
     /// A handle with which another process can [`import`](Self::import) this storage.
     #[doc(hidden)]
     pub fn ipc_handle(&self) -> Result<[u8; 64], StorageError> {
+        self.withheld.check()?;
         let (_current, mut handle) = (self.gpu.enter()?, IpcHandle([0; 64]));
         // SAFETY: the driver writes only `handle`.
         unsafe { driver::cuIpcGetMemHandle(&mut handle, self.addr) }?;
@@ -104,14 +109,14 @@ impl DeviceStorage {
 
     /// Fills `into` from `offset`. Bytes that are being written meanwhile may be old or new.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<(), StorageError> {
-        check_range(offset, into.len(), self.len)?;
+        self.check(offset, into.len())?;
         // SAFETY: the source is within this storage, and the target is a host slice.
         unsafe { self.gpu.copy(into.as_mut_ptr() as usize, self.addr + offset, into.len()) }
     }
 
     /// Copies `from` to `offset`.
     pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<(), StorageError> {
-        check_range(offset, from.len(), self.len)?;
+        self.check(offset, from.len())?;
         // SAFETY: the target is within this storage, and the source is a host slice.
         unsafe { self.gpu.copy(self.addr + offset, from.as_ptr() as usize, from.len()) }
     }
@@ -130,6 +135,11 @@ impl DeviceStorage {
     /// As for [`as_ptr`](Self::as_ptr).
     pub unsafe fn as_mut_ptr(&self) -> *mut u8 {
         ptr::without_provenance_mut(self.addr)
+    }
+
+    fn check(&self, offset: usize, size: usize) -> Result<(), StorageError> {
+        check_range(offset, size, self.len)?;
+        self.withheld.check()
     }
 }
 
@@ -153,7 +163,7 @@ impl MemoryDescriptor for DeviceStorage {
 
 impl Memset for DeviceStorage {
     fn memset(&self, value: u8, offset: usize, size: usize) -> Result<(), StorageError> {
-        check_range(offset, size, self.len)?;
+        self.check(offset, size)?;
         // SAFETY: the range is within this storage.
         unsafe { self.gpu.fill(self.addr + offset, value, size) }
     }
@@ -168,6 +178,9 @@ unsafe impl NixlCompatible for DeviceStorage {
 
 impl Drop for DeviceStorage {
     fn drop(&mut self) {
+        if !self.withheld.release() {
+            return;
+        }
         // SAFETY: `import` opened this address or `allocate` made it, and only this lets go of it.
         let released = self.gpu.enter().and_then(|_current| unsafe {
             match self.imported {

@@ -106,13 +106,16 @@ impl HostStorage {
         self.len
     }
 
-    /// The sealed memfd behind storage that was made [shareable](HostOptions::shareable).
+    /// The sealed memfd behind storage that was made [shareable](HostOptions::shareable). A `fork`
+    /// child gets `None`.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.mapping.check_process().ok()?;
         self.file.as_ref().map(AsFd::as_fd)
     }
 
     /// The NUMA node that holds most of the pages, or `None` if the kernel will not say.
     pub fn numa_node(&self) -> Option<u32> {
+        self.mapping.check_process().ok()?;
         numa::node_of(&self.mapping)
     }
 
@@ -168,9 +171,7 @@ impl HostStorage {
 
     fn range(&self, offset: usize, size: usize) -> Result<*mut u8, StorageError> {
         check_range(offset, size, self.len)?;
-        if !self.mapping.is_mapped() {
-            return Err(StorageError::Forked);
-        }
+        self.mapping.check_process()?;
         Ok(self.mapping.ptr().wrapping_add(offset))
     }
 }

@@ -11,6 +11,9 @@ use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+use super::StorageError;
+use crate::fork::Withheld;
+
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 const SCRATCH: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 
@@ -22,7 +25,7 @@ static RETIRED: LazyLock<Mutex<RangeSet<usize>>> = LazyLock::new(Mutex::default)
 pub(super) struct Mapping {
     start: NonNull<c_void>,
     len: NonZeroUsize,
-    generation: u64,
+    withheld: Withheld,
 }
 
 // SAFETY: a mapping belongs to the process, not to a thread.
@@ -41,7 +44,7 @@ impl Mapping {
                 None => mman::mmap_anonymous(None, len, READ_WRITE, MapFlags::MAP_PRIVATE | flags),
             }
         }?;
-        let mapping = Self { start, len, generation: crate::fork::generation() };
+        let mapping = Self { start, len, withheld: Withheld::new(start.addr().get(), len.get()) };
         // Copy-on-write after a fork would move the parent's pages away from under a network card.
         mapping.advise(MmapAdvise::MADV_DONTFORK)?;
         Ok(mapping)
@@ -55,9 +58,9 @@ impl Mapping {
         self.len.get()
     }
 
-    /// False in a `fork` child, where the range is unmapped or has been reused.
-    pub fn is_mapped(&self) -> bool {
-        self.generation == crate::fork::generation()
+    /// Fails in a `fork` child, which does not have the memory.
+    pub fn check_process(&self) -> Result<(), StorageError> {
+        self.withheld.check()
     }
 
     pub fn ask_for_huge_pages(&self) -> nix::Result<()> {
@@ -79,7 +82,7 @@ impl Mapping {
     /// Scratch ranges are all alike, so the kernel merges neighbours into one mapping. The pages
     /// that late writes have touched in earlier ones are freed too, or they would add up for good.
     pub fn retire(self) {
-        if self.is_mapped() {
+        if self.withheld.release() {
             let (addr, flags) = (Some(self.start.addr()), SCRATCH | MapFlags::MAP_FIXED);
             // SAFETY: the range is ours alone, and nothing in Rust refers into it.
             let covered = unsafe { mman::mmap_anonymous(addr, self.len, READ_WRITE, flags) };
@@ -106,7 +109,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is still ours, and this is its last use.
-        if self.is_mapped() && unsafe { mman::munmap(self.start, self.len()) }.is_err() {
+        if self.withheld.release() && unsafe { mman::munmap(self.start, self.len()) }.is_err() {
             tracing::warn!(len = self.len(), "host memory could not be unmapped");
         }
     }

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::cuda::driver::{self, output};
 use crate::cuda::{self, Gpu};
+use crate::fork;
 
 /// Zeroed host memory that cannot be paged out: pinned by CUDA where there is a GPU, and locked
 /// with `mlock` where there is none.
@@ -37,6 +38,7 @@ impl PinnedStorage {
 
     /// Pins existing storage, such as huge or shareable pages, where it lies. Every GPU can use it.
     pub fn pin(host: HostStorage, device: Option<u32>) -> Result<Self, StorageError> {
+        host.mapping().check_process()?;
         let pin = match or_first_gpu(device) {
             Some(device) => Some(CudaPin::new(&host, device)?),
             None => host.lock().map(|()| None)?,
@@ -144,6 +146,7 @@ struct CudaPin {
     gpu: Arc<Gpu>,
     host_addr: usize,
     device_addr: usize,
+    generation: u64,
 }
 
 impl CudaPin {
@@ -154,7 +157,8 @@ impl CudaPin {
         let _current = gpu.enter()?;
         // SAFETY: the range is mapped, and `PinnedStorage` drops the pin before the mapping.
         unsafe { driver::cuMemHostRegister_v2(host_addr, host.mapping().len(), FLAGS) }?;
-        let mut pin = Self { gpu: gpu.clone(), host_addr, device_addr: 0 };
+        let mut pin =
+            Self { gpu: gpu.clone(), host_addr, device_addr: 0, generation: fork::generation() };
         // SAFETY: the driver writes only the address.
         pin.device_addr =
             output(|addr| unsafe { driver::cuMemHostGetDevicePointer_v2(addr, host_addr, 0) })?;
@@ -164,6 +168,10 @@ impl CudaPin {
 
 impl Drop for CudaPin {
     fn drop(&mut self) {
+        // CUDA cannot be called in a forked child.
+        if self.generation != fork::generation() {
+            return;
+        }
         // SAFETY: `new` registered this address, and it is unregistered only here.
         let unpin = |_current| unsafe { driver::cuMemHostUnregister(self.host_addr) };
         let unpinned = self.gpu.enter().and_then(unpin);

@@ -33,6 +33,7 @@ pub fn register_with_nixl<S: NixlCompatible>(
     opt_args: Option<&OptArgs>,
 ) -> Result<NixlRegistered<S>, StorageError> {
     let (start, size, mem_type, device_id) = storage.nixl_params();
+    crate::fork::check_inherited(start.addr()..start.addr() + size)?;
     let descriptor = NixlDescriptor { addr: start as u64, size, mem_type, device_id };
     let registration = agent
         .register_memory(&Region(descriptor), opt_args)
