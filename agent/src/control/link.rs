@@ -9,16 +9,16 @@ use std::time::Instant;
 use kvferry::{Error, ErrorKind, Result};
 use kvferry_core::limits::SILENCE;
 use kvferry_core::wire::codec::push_frame;
-use quinn::{Connection, Incoming, SendStream};
+use quinn::{Connection, ConnectionError, Incoming, SendStream};
 use ring::rand::SystemRandom;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::Control;
 use super::greeting::{self, Greeted, Reader, Side};
 use super::loss::{self, Loss, broken};
+use super::{Control, reach};
 use crate::identity::SERVER_NAME;
 use crate::protocol::negotiation::Agreement;
 use crate::protocol::peer::{Secret, Terms};
@@ -81,13 +81,22 @@ pub async fn dial(
     link: Rc<LinkHandle>,
     peer: SocketAddr,
 ) {
+    let unanswered = || {
+        let Loss { error, refused } = Loss::silent(peer);
+        Loss { error: reach::explain_silence(control.bound, peer, &error), refused }
+    };
     let connect = async {
-        let connecting = control.endpoint.connect_with(control.client_config(), peer, SERVER_NAME);
+        let to =
+            reach::target(control.bound, peer).map_err(|error| Loss { error, refused: false })?;
+        let connecting = control.endpoint.connect_with(control.client_config(), to, SERVER_NAME);
         let connecting = connecting.map_err(|cause| {
             let why = format!("cannot dial {peer} from {}: {cause}", control.address);
             Loss { error: ErrorKind::PeerRefused.because(why), refused: false }
         })?;
-        let connection = connecting.await.map_err(|cause| Loss::of(peer, &cause))?;
+        let connection = connecting.await.map_err(|cause| match cause {
+            ConnectionError::TimedOut => unanswered(),
+            _ => Loss::of(peer, &cause),
+        })?;
         let streams = connection.open_bi().await.map_err(|cause| Loss::of(peer, &cause))?;
         let greeted = async {
             let ours = host.with(|core| Terms::new(control.address, core.proposal(Some(id))));
@@ -100,7 +109,7 @@ pub async fn dial(
         };
         Ok((greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?, connection))
     };
-    let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(Loss::silent(peer))) {
+    let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(unanswered())) {
         Ok((Greeted { send, reader, agreement, .. }, connection)) if host.has_link(id) => {
             let connection = link.connection.get_or_init(|| connection);
             tracing::debug!(%peer, link = id.0, transports = ?agreement.transports, "connected");

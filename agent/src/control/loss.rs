@@ -32,6 +32,12 @@ impl Loss {
             ConnectionError::ConnectionClosed(close) if is_tls(close.error_code) => {
                 distrust("refuses this agent's", text(&close.reason))
             }
+            ConnectionError::ConnectionClosed(close)
+                if close.error_code == TransportErrorCode::CONNECTION_REFUSED =>
+            {
+                let why = "is shutting down, or has too many handshakes in progress; retry";
+                (ErrorKind::PeerUnavailable, why.into())
+            }
             ConnectionError::ApplicationClosed(close) => {
                 let code = u16::try_from(close.error_code.into_inner()).unwrap_or(0);
                 let kind = match ErrorKind::from(code) {

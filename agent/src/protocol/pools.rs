@@ -64,6 +64,19 @@ impl Pools {
         })
     }
 
+    /// Why a leg's pool is missing. A leg that this agent has opened to itself may be meant for another.
+    pub fn blame(missing: Error, link: LinkId, cx: &Context) -> Error {
+        if link != LinkId::LOCAL {
+            return missing;
+        }
+        missing.kind().because(format!(
+            "the ticket has this agent's own address, {}, but its pool is not here. If it is from \
+             another node, give each agent an address of its own with --listen or --advertise. \
+             Otherwise its worker has died, restarted or closed the pool",
+            cx.links[&link].address
+        ))
+    }
+
     /// Refuses a leg for which a ring on a GPU would need host slots that it may not have.
     pub fn check_ring(&self, ring: RingId, link: LinkId, cx: &Context) -> Result<()> {
         let needs_host =

@@ -153,7 +153,7 @@ impl Source {
         pools: &Pools,
         cx: &mut Context,
     ) -> Result<()> {
-        let pool = pools.wanted(open.source)?;
+        let pool = pools.wanted(open.source).map_err(|error| Pools::blame(error, link, cx))?;
         pools.check_ring(pool.ring, link, cx)?;
         if let Some(transport) = cx.ring_transport(link) {
             open.direct &= transport == Transport::Rdma;
