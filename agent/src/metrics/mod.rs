@@ -1,28 +1,32 @@
 //! Prometheus metrics, health and readiness, over HTTP.
 //!
-//! The control thread counts in a [`Tally`] and hands out copies. Threads of this module's own format
-//! and send them, so that no client can hold up a transfer.
+//! The control thread counts in a [`Tally`] and hands out copies. The thread `kvferry-http` formats and
+//! sends them, so that no client can hold up a transfer.
 
+mod port;
 mod render;
 mod tally;
 
 use std::net::{SocketAddr, TcpListener};
-use std::sync::mpsc;
+use std::rc::Rc;
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
 use kvferry_core::limits::SILENCE;
 use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
-use tiny_http::{Header, Method, Request, Response, Server};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::{Mutex, oneshot};
+use tokio::task::LocalSet;
+use tokio::time::{Instant, sleep_until, timeout};
 
 pub use self::tally::Tally;
 use crate::protocol::Status;
 
-/// Requests that may wait for the control thread.
-const WAITING: usize = 64;
-/// No request needs a body. One that claims more than this is never answered.
-const BODY_BYTES: usize = 16 << 20;
+/// The control thread is asked at most this often, however many requests come.
+const PACE: Duration = Duration::from_millis(20);
 
 /// The agent at one moment.
 pub struct Snapshot {
@@ -30,7 +34,7 @@ pub struct Snapshot {
     pub tally: Tally,
 }
 
-type Scrape = mpsc::Sender<Snapshot>;
+type Scrape = oneshot::Sender<Snapshot>;
 /// What the control thread must answer for the agent to count as healthy.
 pub type Scrapes = Receiver<Scrape>;
 
@@ -44,45 +48,68 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 
 pub fn serve(listener: TcpListener) -> Result<Scrapes> {
     tracing::info!(address = %listener.local_addr()?, "metrics are at /metrics");
-    let server = Server::from_listener(listener, None).map_err(|error| anyhow!(error))?;
-    let (control, scrapes) = channel(WAITING);
-    thread::Builder::new().spawn(move || {
-        for request in server.incoming_requests() {
-            // Dropping a request allocates the length that it claims, and failing to aborts the process.
-            if request.body_length().is_some_and(|len| len > BODY_BYTES) {
-                std::mem::forget(request);
-                continue;
-            }
-            // A client that stalls then delays only itself.
-            let control = control.clone();
-            let _ = thread::Builder::new().spawn(move || answer(request, &control));
-        }
-        tracing::error!("the metrics port has closed; raise `ulimit -n`, and restart the agent");
-    })?;
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let listener = {
+        let _entered = runtime.enter();
+        tokio::net::TcpListener::from_std(listener)?
+    };
+    let (control, scrapes) = channel(1);
+    let run = move || {
+        let reader = Rc::new(Reader { control, latest: Mutex::new(None) });
+        let serve = port::serve(listener, move |request| answer(request, reader.clone()));
+        LocalSet::new().block_on(&runtime, serve);
+    };
+    thread::Builder::new().name("kvferry-http".into()).spawn(run)?;
     Ok(scrapes)
 }
 
-fn answer(request: Request, control: &Sender<Scrape>) {
-    let path = request.url().split('?').next().unwrap_or_default();
-    let (code, text) = match (request.method(), path) {
-        (Method::Get | Method::Head, "/metrics" | "/healthz" | "/readyz") => match ask(control) {
-            None => (503, "the agent's control thread does not answer\n".into()),
-            Some(snapshot) if path == "/metrics" => (200, render::render(&snapshot)),
-            Some(now) if path == "/readyz" && now.status.draining => (503, "draining\n".into()),
-            Some(_) => (200, "ok\n".into()),
+async fn answer<B>(request: Request<B>, reader: Rc<Reader>) -> Response<String> {
+    const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+    let (path, reads) =
+        (request.uri().path(), matches!(*request.method(), Method::GET | Method::HEAD));
+    let (code, text) = match path {
+        _ if !reads => (StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served\n".into()),
+        "/metrics" | "/healthz" | "/readyz" => match reader.read().await {
+            None => (UNAVAILABLE, "the agent's control thread does not answer\n".into()),
+            Some(now) if path == "/metrics" => (StatusCode::OK, render::render(&now)),
+            Some(now) if path == "/readyz" && now.status.draining => {
+                (UNAVAILABLE, "draining\n".into())
+            }
+            Some(_) => (StatusCode::OK, "ok\n".into()),
         },
-        (Method::Get | Method::Head, _) => (404, "try /metrics, /healthz or /readyz\n".into()),
-        _ => (405, "only GET and HEAD are served\n".to_owned()),
+        _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
     };
-    let kind = Header::from_bytes("Content-Type", CONTENT_TYPE).expect("the header is ASCII");
-    let _ = request.respond(Response::from_string(text).with_status_code(code).with_header(kind));
+    let mut response = Response::new(text);
+    *response.status_mut() = code;
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
+    response
 }
 
-/// Waits as long as a worker would before it gave the agent up.
-fn ask(control: &Sender<Scrape>) -> Option<Snapshot> {
-    let (scrape, answer) = mpsc::channel();
-    control.try_send(scrape).ok()?;
-    answer.recv_timeout(SILENCE).ok()
+/// Asks the control thread for snapshots. Requests that wait together share one.
+struct Reader {
+    control: Sender<Scrape>,
+    /// With the time at which it was asked for.
+    latest: Mutex<Option<(Instant, Rc<Snapshot>)>>,
+}
+
+impl Reader {
+    /// A snapshot from after this call. It waits as long as a worker would before it gave the agent up.
+    async fn read(&self) -> Option<Rc<Snapshot>> {
+        let called = Instant::now();
+        let read = async {
+            let mut latest = self.latest.lock().await;
+            match &*latest {
+                Some((asked, snapshot)) if *asked > called => return Some(snapshot.clone()),
+                Some((asked, _)) => sleep_until(*asked + PACE).await,
+                None => {}
+            }
+            let (asked, (scrape, answer)) = (Instant::now(), oneshot::channel());
+            self.control.send(scrape).await.ok()?;
+            Some(latest.insert((asked, Rc::new(answer.await.ok()?))).1.clone())
+        };
+        timeout(SILENCE, read).await.ok()?
+    }
 }
 
 #[cfg(test)]
