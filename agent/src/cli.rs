@@ -1,7 +1,7 @@
 //! The `kvferry` command line.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 
 use clap::{CommandFactory, Parser};
 
@@ -44,7 +44,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         .downcast_ref::<io::Error>()
         .is_none_or(|cause| cause.kind() != io::ErrorKind::BrokenPipe)
     {
-        eprintln!("error: {error:#}");
+        let _ = writeln!(io::stderr(), "error: {error:#}");
     }
     1
 }
@@ -61,7 +61,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "kvferry", &mut script);
-            Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+            Ok(io::stdout().write_all(&script)?)
         }
         Command::BenchChild(args) => commands::bench::run_child(args),
         Command::GpuTrial(args) => one_sided::trial::run(args),

@@ -22,6 +22,7 @@ def _close_clients() -> None:
     """No copy may be running when the interpreter tears down array libraries and CUDA."""
     for client in list(_CLIENTS):
         client.close()
+    _native.flush_log()
 
 
 def default_socket_path() -> Path:

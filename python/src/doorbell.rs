@@ -2,14 +2,13 @@
 
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Wake, Waker};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::Detached;
+use crate::{Detached, lock};
 
 /// Serves all the waits of one loop, each known by its token.
 #[pyclass(frozen, module = "kvferry._native")]
@@ -35,7 +34,7 @@ impl Doorbell {
     /// The tokens rung since the last call.
     fn drain(&self) -> Vec<u64> {
         let _ = self.0.event.read();
-        std::mem::take(&mut self.0.rung.lock())
+        std::mem::take(&mut lock(&self.0.rung))
     }
 }
 
@@ -66,7 +65,7 @@ struct Ringer {
 
 impl Wake for Ringer {
     fn wake(self: Arc<Self>) {
-        self.bell.rung.lock().push(self.token);
+        lock(&self.bell.rung).push(self.token);
         let _ = self.bell.event.write(1);
     }
 }

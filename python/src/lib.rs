@@ -13,7 +13,9 @@ mod plan;
 mod transfer;
 
 use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use kvferry_core::log;
 use pyo3::prelude::*;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -21,7 +23,10 @@ use tracing_subscriber::filter::LevelFilter;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // The library's warnings name slow paths, and must not be lost for want of a subscriber.
     let warnings = tracing_subscriber::fmt().with_max_level(LevelFilter::WARN).with_ansi(false);
-    drop(warnings.with_writer(std::io::stderr).try_init());
+    drop(warnings.with_writer(|| log::Stderr).try_init());
+    // The standard hook could wait for standard error, in a thread that holds a client's lock. This
+    // module has its own copy of the standard library, so the hook concerns no other.
+    std::panic::set_hook(Box::new(log::report_panic));
 
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<client::Client>()?;
@@ -37,7 +42,18 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(client::default_socket_path, module)?)?;
     module.add_function(wrap_pyfunction!(client::ticket, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::describe, module)?)?;
+    module.add_function(wrap_pyfunction!(flush_log, module)?)?;
     module.add_function(wrap_pyfunction!(plan::plan, module)?)
+}
+
+#[pyfunction]
+fn flush_log(py: Python<'_>) {
+    py.detach(log::flush);
+}
+
+/// The standard lock keeps no table of sleepers, which a forked child would inherit without them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The exception of `kvferry.errors` that stands for `error`.

@@ -1,11 +1,12 @@
 //! A sequence's block table on the device.
 
+use std::sync::Mutex;
+
 use kvferry::{ChunkedPrefillPageMetadata, MemoryDescriptor};
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::memory::stream;
-use crate::raise;
+use crate::{lock, raise};
 
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct PageMetadata(Mutex<ChunkedPrefillPageMetadata>);
@@ -20,12 +21,12 @@ impl PageMetadata {
 
     /// Of the block table, and of the length.
     fn addresses(&self) -> (usize, usize) {
-        let metadata = self.0.lock();
+        let metadata = lock(&self.0);
         (metadata.block_table.addr(), metadata.seq_len.addr())
     }
 
     fn uploaded_blocks(&self) -> usize {
-        self.0.lock().uploaded_blocks
+        lock(&self.0).uploaded_blocks
     }
 
     fn update(
@@ -35,7 +36,7 @@ impl PageMetadata {
         seq_len: u32,
         handle: Option<usize>,
     ) -> PyResult<(usize, usize)> {
-        let tail = py.detach(|| self.0.lock().update(&blocks, seq_len, handle.map(stream)));
+        let tail = py.detach(|| lock(&self.0).update(&blocks, seq_len, handle.map(stream)));
         tail.map(|tail| (tail.start, tail.end)).map_err(raise)
     }
 }

@@ -11,6 +11,7 @@ pub mod error;
 pub mod fork;
 pub mod geometry;
 pub mod limits;
+pub mod log;
 pub mod sockets;
 pub mod storage;
 mod storage_error;

@@ -3,6 +3,7 @@
 mod greeting;
 mod link;
 pub mod loss;
+mod reach;
 
 use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, UdpSocket};
@@ -36,6 +37,8 @@ const BULK_STREAMS: u32 = 256;
 /// This agent's QUIC endpoint.
 pub struct Control {
     endpoint: Endpoint,
+    /// The address of its socket.
+    bound: SocketAddr,
     /// The address in this agent's tickets.
     address: SocketAddr,
     /// Whether its links may carry the `quic` transport.
@@ -72,9 +75,11 @@ impl Control {
             setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES)
                 .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES))?;
         }
+        let bound = socket.local_addr()?;
         let endpoint = Endpoint::new(config, None, socket, Arc::new(quinn::TokioRuntime))?;
         let (handshakes, refusals) = (Cell::new(0), Complaints::default());
-        let control = Self { endpoint, address, carries_slots, identity, handshakes, refusals };
+        let control =
+            Self { endpoint, bound, address, carries_slots, identity, handshakes, refusals };
         control.serve_identity();
         Ok(control)
     }
@@ -122,20 +127,17 @@ impl Control {
         self.identity.borrow().not_after()
     }
 
-    /// Takes up renewed files. Open links are not affected.
-    pub fn reload_identity(&self) {
-        let reloaded = self.identity.borrow_mut().reload();
-        match reloaded {
-            Ok(true) => {
+    /// A task that takes up renewed identities. Open links are not affected.
+    pub fn follow_renewals(self: Rc<Self>) -> Result<impl Future<Output = ()>> {
+        let mut renewals = self.identity.borrow().watch()?;
+        Ok(async move {
+            while let Some(renewed) = renewals.recv().await {
+                let subject = renewed.subject();
+                self.identity.replace(renewed);
                 self.serve_identity();
-                tracing::info!(
-                    subject = self.identity.borrow().subject(),
-                    "took up a renewed identity"
-                );
+                tracing::info!(subject, "took up a renewed identity");
             }
-            Ok(false) => {}
-            Err(error) => tracing::error!("{error:#}"),
-        }
+        })
     }
 
     /// Admits peers until the endpoint is closed.

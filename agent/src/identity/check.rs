@@ -14,6 +14,7 @@ use super::files::{self, CA_CRT, Files, TLS_CRT, TLS_KEY};
 use super::tls::{Configs, Membership};
 
 /// An identity that passed.
+#[derive(Clone)]
 pub(super) struct Credentials {
     pub configs: Configs,
     pub subject: String,

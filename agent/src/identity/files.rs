@@ -21,7 +21,7 @@ pub(super) const TLS_KEY: &str = "tls.key";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The text of the three files that an agent needs. Holds a secret, so it is not `Debug`.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Files {
     pub authorities: String,
     pub chain: String,

@@ -9,6 +9,7 @@ mod issue;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod watch;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -28,6 +29,7 @@ pub use self::issue::{Request, create, create_with, issue};
 pub const SERVER_NAME: &str = "kvferry";
 
 /// A node's certificate and key, and the authorities whose certificates it accepts.
+#[derive(Clone)]
 pub struct Identity {
     dir: PathBuf,
     files: Files,

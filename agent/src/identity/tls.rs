@@ -24,6 +24,7 @@ const LINK_ALPN: &[u8] = b"kvferry";
 const CHANNEL_ALPN: &[u8] = b"kvferry-channel";
 
 /// The settings for both ends of a link, which is QUIC, and of a channel's connections, which are TCP.
+#[derive(Clone)]
 pub(super) struct Configs {
     pub link_server: Arc<QuicServerConfig>,
     pub link_client: Arc<QuicClientConfig>,

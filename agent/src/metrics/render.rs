@@ -24,6 +24,9 @@ pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     registry.register("pull_seconds", help, tally.pull_seconds.clone());
     let help = "Time that a slot spent in gather, wire or scatter, or that a pull's leg was open";
     registry.register("stage_seconds", help, tally.stages.clone());
+    let dropped =
+        prometheus_client::metrics::counter::ConstCounter::new(kvferry_core::log::dropped());
+    registry.register("log_dropped_lines", "Lines of the log that could not be written", dropped);
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any write");
     text

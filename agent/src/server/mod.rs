@@ -35,11 +35,9 @@ use crate::probe::Prober;
 use crate::protocol::negotiation::spell;
 use crate::protocol::{Core, DeviceRings};
 
-/// How often the identity's files are read for a renewal.
-const RENEWAL_CHECK: Duration = Duration::from_secs(2);
 const DRAIN_CHECK: Duration = Duration::from_millis(10);
 
-/// Serves until a signal, and drains. The process must have no other thread yet.
+/// Serves until a signal, and drains. The process must have no other thread yet but the log's.
 pub fn run(config: &Config) -> Result<()> {
     // Each host segment holds a descriptor.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -116,7 +114,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     spawn_local(control.clone().accept(hub.clone()));
     spawn_local(keep_time(hub.clone()));
     spawn_local(collect(hub.clone(), done));
-    spawn_local(watch_identity(control.clone()));
+    spawn_local(control.clone().follow_renewals()?);
     let leave = async {
         signalled().await;
         tracing::info!(within = ?config.drain_timeout, "draining; a second signal stops at once");
@@ -155,13 +153,6 @@ async fn collect(hub: Hub, mut done: UnboundedReceiver<Done>) {
 async fn answer_scrapes(hub: Hub, mut scrapes: metrics::Scrapes) {
     while let Some(scrape) = scrapes.recv().await {
         let _ = scrape.send(hub.snapshot());
-    }
-}
-
-async fn watch_identity(control: Rc<Control>) {
-    loop {
-        sleep(RENEWAL_CHECK).await;
-        control.reload_identity();
     }
 }
 

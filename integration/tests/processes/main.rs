@@ -10,6 +10,7 @@ macro_rules! over {
     };
 }
 
+mod addresses;
 mod bad_input;
 mod channels;
 mod conformance;
@@ -18,8 +19,10 @@ mod fairness;
 mod fixture;
 mod freezes;
 mod gpu;
+mod http;
 mod identity;
 mod limits;
+mod logs;
 mod networking;
 mod operating;
 mod recovery;

@@ -136,7 +136,7 @@ fn rdma_with_no_device_refuses_to_start_and_names_the_remedy() {
 fn auto_with_no_device_takes_tls_and_says_why() {
     let agent = Agent::start(&node_without_rdma(), &Identity::create(), "auto");
     assert_eq!(agent.status().transport, "tls");
-    assert_mentions(&agent.log(), "RDMA");
+    agent.wait_for_log("RDMA");
 }
 
 fn tcp_listeners(agent: &Agent) -> Vec<SocketAddr> {

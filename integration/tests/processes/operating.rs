@@ -56,8 +56,10 @@ fn a_config_file_with_windows_line_endings_works_and_an_unknown_key_gives_its_li
     let mut command = AgentCommand::new(&node, &Identity::create(), "quic");
     command.args = format!("--config {path}");
     node.write(&path, b"\xef\xbb\xbftransport = \"quic\"\r\nlog_format = \"json\"\r\n");
-    let log = command.clone().start().log();
-    assert!(!log.is_empty());
+    let agent = command.clone().start();
+    agent.wait_for_log("serving");
+    let log = agent.log();
+    drop(agent);
     for line in log.lines() {
         serde_json::from_str::<serde_json::Value>(line).expect(line);
     }
@@ -145,7 +147,7 @@ fn logs_name_the_request_and_hold_no_secret() {
     let request = key.trim_end_matches(')').rsplit(' ').next().unwrap();
     let private_key = String::from_utf8(pair.identity.read("tls.key")).unwrap();
     for agent in &pair.agents {
-        assert_mentions(&agent.log(), request);
+        agent.wait_for_log(request);
         let shown = format!("{}{during:?}", agent.log());
         assert!(!shown.contains(&offer.ticket[5..]), "{shown}");
         assert!(!shown.contains(private_key.lines().nth(1).unwrap()), "{shown}");

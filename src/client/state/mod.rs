@@ -2,6 +2,7 @@
 
 mod chores;
 mod copiers;
+mod crew;
 mod lock;
 mod outcomes;
 mod registry;
@@ -21,6 +22,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use self::chores::Chore;
 use self::chores::Chores;
 pub use self::copiers::{Copiers, Loan};
+use self::crew::Crew;
 pub use self::lock::MutexGuard;
 use self::lock::{Condvar, Mutex};
 pub use self::outcomes::{Ending, Outcome, Progress};
@@ -58,6 +60,7 @@ pub struct Shared {
     pub copiers: Copiers,
     pub has_gpu_threads: Mutex<bool>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
+    pub crew: Mutex<Crew>,
     generation: u64,
 }
 
@@ -116,6 +119,7 @@ impl Shared {
             copiers: Copiers::default(),
             has_gpu_threads: Mutex::new(false),
             threads: Mutex::default(),
+            crew: Mutex::default(),
             generation: fork::generation(),
         })
     }

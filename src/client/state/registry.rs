@@ -136,7 +136,10 @@ impl State {
         if let (Some(error), Some(_), None) =
             (&unmapped, &registration.gpu, &registration.host_ring)
         {
-            tracing::warn!(%error, "CUDA IPC is unavailable, so this pool uses a pinned host ring");
+            kvferry_core::log::warn(
+                error,
+                "CUDA IPC is unavailable, so this pool uses a pinned host ring",
+            );
             registration.host_ring = Some(format!("the worker cannot use CUDA IPC: {error}"));
             if let Some(link) = &mut self.link {
                 link.outgoing.push(&ToAgent::Unregister { pool: id }, None);

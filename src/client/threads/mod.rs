@@ -5,6 +5,7 @@ mod copier;
 mod fences;
 mod network;
 mod reactor;
+mod rescue;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -51,9 +52,20 @@ fn spawn(
     run: impl FnOnce(&Shared) + Send + 'static,
 ) -> Result<()> {
     let own = shared.clone();
-    let thread = std::thread::Builder::new().name(name.into()).spawn(move || run(&own));
+    shared.crew.lock().running += 1;
+    let thread = std::thread::Builder::new().name(name.into());
+    let thread =
+        thread.spawn(move || rescue::guard(&own, run)).inspect_err(|_| rescue::leave(shared));
     shared.threads.lock().push(thread.map_err(|cause| exhausted("a thread", cause))?);
     Ok(())
+}
+
+/// Wakes the threads that sleep on anything but connections, so that they see the client closed.
+fn wake_all(shared: &Shared) {
+    for threads in [&shared.jobs, &shared.fences, &shared.chores] {
+        threads.notify_all();
+    }
+    let _ = shared.wake.write(1);
 }
 
 /// Ends every transfer, waits for the threads, and frees what they used.
@@ -64,9 +76,7 @@ pub fn stop(shared: &Shared) {
         state.end_all(ErrorKind::Closed.because("the client was closed"));
     });
     if closing.is_ok() {
-        for threads in [&shared.jobs, &shared.fences, &shared.chores] {
-            threads.notify_all();
-        }
+        wake_all(shared);
         // The lock makes a second closer wait for the first.
         let mut threads = shared.threads.lock();
         let others =

@@ -172,7 +172,7 @@ impl<'a> Connection<'a> {
     fn leave(&mut self, state: &mut State, error: Error) {
         if self.leaving.is_none() {
             if !state.closed {
-                tracing::warn!(%error, "lost the agent");
+                kvferry_core::log::warn(&error, "lost the agent");
                 state.end_all(error.clone());
                 // The peers hear why from their own agents, which know more than we do.
                 state.channels.clear();

@@ -19,7 +19,7 @@ pub const FOR_GPUS: [(&str, &str); 2] = [
     ("UCX_RCACHE_ENABLE", "n"),
 ];
 
-/// Call this before NIXL is loaded, and before the process has a second thread.
+/// Call this before NIXL is loaded, and before the process has any thread but this one and the log's.
 pub(super) fn configure(transport: Transport, ip: IpAddr) {
     // What the promises rest on. NIXL refuses a list without cuda_copy where there is a GPU.
     let mut required = vec![("UCX_NET_DEVICES", None)];
@@ -63,7 +63,7 @@ pub(super) fn configure(transport: Transport, ip: IpAddr) {
     defaults.retain(|(name, _)| env::var_os(name).is_none());
     for (name, value) in required.into_iter().chain(defaults.into_iter().map(|(n, v)| (n, Some(v))))
     {
-        // SAFETY: the process has one thread, so nothing reads the environment meanwhile.
+        // SAFETY: the only other thread is the log's, which never reads the environment through C.
         unsafe {
             match value {
                 Some(value) => env::set_var(name, value),

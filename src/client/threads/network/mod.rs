@@ -84,7 +84,7 @@ impl Network<'_> {
             Ok(()) => return,
             Err(Loss::Ended(cause)) => channels.lost(Instant::now(), id, &cause, engine),
             Err(Loss::Refused(error)) => {
-                tracing::warn!(%error, "closed a connection to another worker");
+                kvferry_core::log::warn(&error, "closed a connection to another worker");
                 channels.close(Instant::now(), id, error, engine);
             }
         }
