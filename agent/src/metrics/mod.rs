@@ -22,7 +22,7 @@ use tokio::sync::{Mutex, oneshot};
 use tokio::task::LocalSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-pub use self::tally::Tally;
+pub use self::tally::{SharedTally, Tally};
 use crate::protocol::Status;
 
 /// The control thread is asked at most this often, however many requests come.

@@ -27,7 +27,7 @@ use crate::config::{Config, DeviceRingChoice, PathChoice};
 use crate::control::{Control, Host};
 use crate::identity::Identity;
 use crate::metrics;
-use crate::planes::one_sided::OneSided;
+use crate::planes::one_sided::{OneSided, devices};
 use crate::planes::sockets::Sockets;
 use crate::planes::{Done, Planes};
 use crate::policy::DialPolicy;
@@ -80,8 +80,15 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         (identity.subject(), one_sided.devices().join(","), spell(&transports));
     let identity = Rc::new(RefCell::new(identity));
     let control = Rc::new(Control::new(udp, identity.clone(), address, &transports)?);
+    let hardware = one_sided.hardware();
+    let over_efa = one_sided.devices().into_iter().any(devices::is_fabric);
     let planes = Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp)?);
     let path = match config.path {
+        PathChoice::Direct if over_efa => {
+            tracing::warn!("--path direct is ignored: over EFA every pull is staged");
+            PathPolicy::Staged
+        }
+        _ if over_efa => PathPolicy::Staged,
         PathChoice::Auto => PathPolicy::Auto,
         PathChoice::Staged => PathPolicy::Staged,
         PathChoice::Direct => PathPolicy::Direct,
@@ -92,9 +99,15 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         DeviceRingChoice::Host => DeviceRings::Never,
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
-    let core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
+    let mut core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
         .with_transports(transports, config.connections)
         .with_gpus(device_rings, neighbour::this_process());
+    if let Some(hardware) = hardware {
+        core = core.with_hardware(hardware);
+    }
+    if let Some(bytes) = config.fill_bytes {
+        core = core.with_fill_bytes(bytes);
+    }
     let prober = Prober::new(config.socket.clone());
     let hub = Hub::new(core, planes, control.clone(), prober, stepped_down);
     if let Some(listener) = http {
