@@ -4,6 +4,7 @@
 //! queue for the thread `kvferry-log`, and those that do not fit or cannot be written are counted.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -14,7 +15,6 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::SigSet;
 
-use crate::error::Error;
 use crate::fork::PerProcess;
 
 /// Several thousand lines, which carries a busy agent's debug log over a reader's pause.
@@ -40,8 +40,9 @@ impl Write for Stderr {
 
 /// A warning from a thread that serves. The application's subscriber, which may block, hears of it on
 /// the log's thread.
-pub fn warn(error: &Error, what: &'static str) {
-    push(error.to_string().len(), Entry::Warning(error.clone(), what));
+pub fn warn(error: impl Display, what: &'static str) {
+    let error = error.to_string();
+    push(error.len(), Entry::Warning(error, what));
 }
 
 /// Logs a panic in the usual form, which the standard hook would write itself.
@@ -69,7 +70,7 @@ pub fn flush() {
 
 enum Entry {
     Line(Vec<u8>),
-    Warning(Error, &'static str),
+    Warning(String, &'static str),
 }
 
 #[derive(Default)]

@@ -171,7 +171,7 @@ impl Drop for Gpu {
         }
         // SAFETY: `open` retained the context once.
         if let Err(error) = unsafe { driver::cuDevicePrimaryCtxRelease_v2(self.device) } {
-            tracing::warn!(%error, gpu = self.ordinal, "a CUDA context could not be closed");
+            crate::log::warn(error, "a CUDA context could not be closed");
         }
     }
 }
@@ -202,7 +202,7 @@ impl Drop for Current<'_> {
                 .and(driver::cuCtxSetCurrent(self.previous))
         };
         if let Err(error) = restored {
-            tracing::warn!(%error, "the thread's CUDA context could not be restored");
+            crate::log::warn(error, "the thread's CUDA context could not be restored");
         }
     }
 }

@@ -189,7 +189,7 @@ impl Drop for DeviceStorage {
             }
         });
         if let Err(error) = released {
-            tracing::warn!(%error, len = self.len, "GPU memory could not be released");
+            crate::log::warn(error, "GPU memory could not be released");
         }
     }
 }

@@ -87,7 +87,7 @@ impl Mapping {
             // SAFETY: the range is ours alone, and nothing in Rust refers into it.
             let covered = unsafe { mman::mmap_anonymous(addr, self.len, READ_WRITE, flags) };
             if let Err(error) = covered {
-                tracing::warn!(%error, len = self.len(), "retired memory could not be released");
+                crate::log::warn(error, "retired memory could not be released");
             }
             let (mut retired, start) = (RETIRED.lock(), self.start.addr().get());
             for range in retired.iter() {
@@ -109,8 +109,9 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is still ours, and this is its last use.
-        if self.withheld.release() && unsafe { mman::munmap(self.start, self.len()) }.is_err() {
-            tracing::warn!(len = self.len(), "host memory could not be unmapped");
+        let unmap = || unsafe { mman::munmap(self.start, self.len()) };
+        if let Some(Err(error)) = self.withheld.release().then(unmap) {
+            crate::log::warn(error, "host memory could not be unmapped");
         }
     }
 }

@@ -176,7 +176,7 @@ impl Drop for CudaPin {
         let unpin = |_current| unsafe { driver::cuMemHostUnregister(self.host_addr) };
         let unpinned = self.gpu.enter().and_then(unpin);
         if let Err(error) = unpinned {
-            tracing::warn!(%error, "host memory could not be unpinned");
+            crate::log::warn(error, "host memory could not be unpinned");
         }
     }
 }
