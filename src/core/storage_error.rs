@@ -133,7 +133,7 @@ pub enum StorageError {
     #[error("this storage belongs to the parent process: allocate it after the fork")]
     Forked,
     /// A system call failed.
-    #[error("{call} failed for {len} bytes: {source}")]
+    #[error("{call} failed for {len} bytes: {source}{}", limit_behind(source))]
     Os {
         /// The call's name.
         call: &'static str,
@@ -171,6 +171,15 @@ pub enum StorageError {
         /// NIXL's error.
         source: Cause,
     },
+}
+
+/// What to change, if a call has failed for want of something.
+fn limit_behind(cause: &std::io::Error) -> &'static str {
+    match cause.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE) => "; retry, or raise the process's `ulimit -n`",
+        Some(Errno::ENOMEM) => "; retry, or check the process's memory limit and `ulimit -v`",
+        _ => "",
+    }
 }
 
 /// Names the system call that failed: `.map_err(os("mmap", len))`.

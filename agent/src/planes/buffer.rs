@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
-use std::os::fd::BorrowedFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use kvferry::{
@@ -106,8 +106,8 @@ impl Buffer {
     }
 
     /// What a worker maps, for a segment in host memory.
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.host()?.fd()
+    pub fn fd(&self) -> Option<Arc<OwnedFd>> {
+        self.host()?.shared_fd()
     }
 
     /// Where a slot starts.

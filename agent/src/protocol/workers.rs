@@ -87,7 +87,7 @@ impl Core {
         };
     }
 
-    /// [`ToAgent::Status`] only counts as a sign of life: the caller answers it.
+    /// [`ToAgent::Status`] and [`ToAgent::Remap`] only count as signs of life: the caller answers them.
     pub fn handle_worker(&mut self, now: Instant, id: WorkerId, message: ToAgent) {
         self.cx.now = now;
         let Some(worker) =
@@ -113,7 +113,7 @@ impl Core {
         let Self { workers, pools, source, sink, cx, .. } = self;
         let worker = workers.get_mut(&id).expect("it was just heard");
         match message {
-            ToAgent::Heartbeat | ToAgent::Status => {}
+            ToAgent::Heartbeat | ToAgent::Status | ToAgent::Remap { .. } => {}
             ToAgent::Holding(holding) => worker.holding = holding,
             ToAgent::Draining => worker.draining = true,
             ToAgent::PullEnded(outcome) => cx.act(Action::Measured(Measure::PullEnded(outcome))),

@@ -322,17 +322,10 @@ impl State {
 
     fn tell_worker(&mut self, worker: WorkerId, message: &ToWorker) {
         let Some(connection) = self.workers.get(&worker) else { return };
-        let buffer = match message {
-            ToWorker::Segment { id, memory: Memory::Host, .. } => Some(self.buffer(*id)),
-            _ => None,
-        };
-        let file = buffer.as_deref().and_then(Buffer::fd);
-        match file.map(|file| file.try_clone_to_owned()).transpose() {
-            Ok(file) => connection.push(message, file),
-            Err(cause) => {
-                let why = format!("the agent cannot share a ring: {cause}; raise its `ulimit -n`");
-                self.core.dismiss(Instant::now(), worker, ErrorKind::Limit.because(why));
-            }
+        match *message {
+            ToWorker::Segment { id, .. } => connection.announce(id, message, self.buffer(id).fd()),
+            ToWorker::Unmap { id } => connection.withdraw(id),
+            _ => connection.push(message, None),
         }
     }
 

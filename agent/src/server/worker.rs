@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use kvferry::Result;
+use kvferry_core::wire::SegmentId;
 use kvferry_core::wire::local::{Memory, ToAgent, ToWorker};
 use kvferry_core::wire::socket::Incoming;
 use tokio::net::UnixStream;
@@ -17,6 +18,7 @@ use crate::protocol::{Status, WorkerId, limits};
 enum Interruption {
     Status,
     Registered,
+    Remap(SegmentId),
 }
 
 /// Serves a connection until either side ends it.
@@ -62,6 +64,7 @@ fn deliver(
                 let interruption = match message {
                     ToAgent::Status => Some(Interruption::Status),
                     ToAgent::Register { .. } => Some(Interruption::Registered),
+                    ToAgent::Remap { segment } => Some(Interruption::Remap(segment)),
                     ToAgent::Share { memory: Memory::Host, .. } => {
                         let mut shared = connection.shared.borrow_mut();
                         shared.extend(incoming.fds.pop_front().flatten());
@@ -84,6 +87,10 @@ fn deliver(
                     Status { transport: hub.with(|core| core.transport_for(id)), ..hub.status() };
                 let status = serde_json::to_string(&status).expect("status serialises");
                 connection.push(&ToWorker::Status(status), None);
+                hub.flush(id);
+            }
+            Some(Interruption::Remap(segment)) if hub.has_worker(id) => {
+                connection.announce_again(segment);
                 hub.flush(id);
             }
             // An order has taken the files by now, if the pool's regions were wanted.

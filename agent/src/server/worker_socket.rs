@@ -1,13 +1,16 @@
 //! One connection on the Unix socket. The agent never blocks on it.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use kvferry::{ErrorKind, Result};
 use kvferry_core::limits::SILENCE;
-use kvferry_core::wire::Hello;
+use kvferry_core::wire::local::ToWorker;
 use kvferry_core::wire::socket::{Incoming, Outgoing};
+use kvferry_core::wire::{Hello, SegmentId};
 use serde::Serialize;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
@@ -20,7 +23,12 @@ pub(super) struct WorkerSocket {
     pub wake: Notify,
     /// The files of the regions that the next registration names.
     pub shared: RefCell<Vec<OwnedFd>>,
+    /// What the worker has been told to map, in case it asks again.
+    segments: RefCell<HashMap<SegmentId, Announcement>>,
 }
+
+/// With the file, for a segment in host memory.
+type Announcement = (ToWorker, Option<Arc<OwnedFd>>);
 
 impl WorkerSocket {
     pub fn new(stream: UnixStream) -> Self {
@@ -29,6 +37,7 @@ impl WorkerSocket {
             outgoing: RefCell::default(),
             wake: Notify::new(),
             shared: RefCell::default(),
+            segments: RefCell::default(),
         }
     }
 
@@ -38,6 +47,23 @@ impl WorkerSocket {
 
     pub fn push(&self, message: &impl Serialize, file: Option<OwnedFd>) {
         self.outgoing.borrow_mut().push(message, file);
+    }
+
+    pub fn announce(&self, id: SegmentId, message: &ToWorker, file: Option<Arc<OwnedFd>>) {
+        self.segments.borrow_mut().insert(id, (message.clone(), file));
+        self.announce_again(id);
+    }
+
+    /// A segment that is unknown was withdrawn while the worker's request was on its way.
+    pub fn announce_again(&self, id: SegmentId) {
+        if let Some((message, file)) = self.segments.borrow().get(&id) {
+            self.outgoing.borrow_mut().push_shared(message, file.clone());
+        }
+    }
+
+    pub fn withdraw(&self, id: SegmentId) {
+        self.segments.borrow_mut().remove(&id);
+        self.push(&ToWorker::Unmap { id }, None);
     }
 
     /// Sends what the socket takes, and returns how many bytes are left.

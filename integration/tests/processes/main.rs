@@ -28,4 +28,5 @@ mod networking;
 mod operating;
 mod rails;
 mod recovery;
+mod shortages;
 mod strangers;

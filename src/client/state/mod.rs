@@ -7,6 +7,7 @@ mod lock;
 mod outcomes;
 mod queues;
 mod registry;
+mod remap;
 mod segment;
 mod steps;
 mod watch;
@@ -90,6 +91,8 @@ pub struct State {
 pub struct Link {
     pub socket: Arc<Socket>,
     pub outgoing: Outgoing,
+    /// The one that both sides speak, or 0 until the agent has greeted.
+    pub version: u16,
 }
 
 impl Shared {

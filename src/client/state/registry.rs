@@ -1,6 +1,5 @@
 //! Registers pools with the agent, and again with each agent that follows it.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,6 +10,7 @@ use kvferry_core::cuda;
 use kvferry_core::error::{ErrorKind, Result};
 use kvferry_core::geometry::Layout;
 use kvferry_core::wire::local::{Gpu, Memory, ToAgent};
+use kvferry_core::wire::socket::Outgoing;
 use kvferry_core::wire::{PoolId, SegmentId};
 
 /// The pool's send slots, and whether it can take the direct path.
@@ -25,6 +25,8 @@ pub struct Registration {
     prepared: bool,
     /// Why this process cannot use a ring on the GPU.
     host_ring: Option<String>,
+    /// Whether the present agent has refused the pool, which is in use, since it was last asked.
+    refused: bool,
     /// The first registration's outcome.
     pub outcome: Arc<Outcome>,
 }
@@ -40,7 +42,8 @@ impl Registration {
         let gpu = layout.device.map(gpu).transpose()?;
         let shares = shares(&layout)?;
         let prepared = gpu.is_none();
-        Ok(Self { layout, shares, gpu, prepared, host_ring: None, outcome: Arc::default() })
+        let outcome = Arc::default();
+        Ok(Self { layout, shares, gpu, prepared, host_ring: None, refused: false, outcome })
     }
 
     pub fn answer(&self, answer: Result<()>) {
@@ -50,17 +53,13 @@ impl Registration {
         });
     }
 
-    fn messages(&self, pool: PoolId) -> Result<Vec<(ToAgent, Option<OwnedFd>)>> {
-        let shared = self.shares.iter().zip(self.layout.storages()).map(|(memory, (len, host))| {
-            let fd = host.and_then(HostStorage::fd);
-            let fd = fd.map(|fd| fd.try_clone_to_owned()).transpose().map_err(|cause| {
-                ErrorKind::Limit.because(format!("cannot share the pool: {cause}"))
-            })?;
-            Ok((ToAgent::Share { memory: memory.clone(), len: len as u64 }, fd))
-        });
-        let register =
-            ToAgent::Register { pool, gpu: self.gpu.clone(), host_ring: self.host_ring.clone() };
-        shared.chain([Ok((register, None))]).collect()
+    fn send(&self, pool: PoolId, outgoing: &mut Outgoing) {
+        for (memory, (len, host)) in self.shares.iter().zip(self.layout.storages()) {
+            let share = ToAgent::Share { memory: memory.clone(), len: len as u64 };
+            outgoing.push_shared(&share, host.and_then(HostStorage::shared_fd));
+        }
+        let (gpu, host_ring) = (self.gpu.clone(), self.host_ring.clone());
+        outgoing.push(&ToAgent::Register { pool, gpu, host_ring }, None);
     }
 }
 
@@ -88,51 +87,65 @@ impl State {
         self.engine.agent()?;
         self.chores.queue.extend(registration.layout.device.map(|gpu| Chore::Prepare(id, gpu)));
         self.pools.insert(id, registration);
-        self.send_registration(id).inspect_err(|_| drop(self.pools.remove(&id)))
+        self.remap_all();
+        self.send_registration(id);
+        Ok(())
     }
 
     /// The pool's GPU is ready, or cannot be made so.
     pub fn prepared(&mut self, id: PoolId, outcome: Result<()>) {
         let Some(registration) = self.pools.get_mut(&id) else { return };
         registration.prepared = outcome.is_ok();
-        if let Err(error) = outcome.and_then(|()| self.send_registration(id)) {
-            self.pools[&id].answer(Err(error));
+        match outcome {
+            Ok(()) => self.send_registration(id),
+            Err(error) => registration.answer(Err(error)),
         }
     }
 
-    pub fn register_again(&mut self) -> Result<()> {
+    pub fn register_again(&mut self) {
         let ids: Vec<_> = self.pools.keys().copied().collect();
-        ids.into_iter().try_for_each(|id| self.send_registration(id))
+        ids.into_iter().for_each(|id| self.send_registration(id));
     }
 
-    fn send_registration(&mut self, id: PoolId) -> Result<()> {
+    /// Asks once more for the pools in use that the agent has refused.
+    pub fn retry_registrations(&mut self) {
+        let refused = self.pools.iter().filter(|(_, pool)| pool.refused).map(|(id, _)| *id);
+        let ids: Vec<_> = refused.collect();
+        if !ids.is_empty() {
+            self.remap_all();
+        }
+        ids.into_iter().for_each(|id| self.send_registration(id));
+    }
+
+    fn send_registration(&mut self, id: PoolId) {
         // A link that has not been welcomed yet will register every pool when it is.
         let link = self.link.as_mut().filter(|_| self.engine.agent().is_ok());
         if let (Some(link), Some(registration)) =
-            (link, self.pools.get(&id).filter(|it| it.prepared))
+            (link, self.pools.get_mut(&id).filter(|it| it.prepared))
         {
-            for (message, fd) in registration.messages(id)? {
-                link.outgoing.push(&message, fd);
-            }
+            registration.refused = false;
+            registration.send(id, &mut link.outgoing);
         }
-        Ok(())
     }
 
-    /// Takes the agent's answers, once every segment is mapped. An error means that a pool in use was
-    /// lost, and the connection must start over.
-    pub fn take_answers(&mut self) -> Result<()> {
+    /// Takes the agent's answers, once every segment is mapped.
+    pub fn take_answers(&mut self) {
         if self.answers.is_empty() || self.segments.values().any(|mapping| mapping.get().is_none())
         {
-            return Ok(());
+            return;
         }
-        let answers = std::mem::take(&mut self.answers);
-        answers.into_iter().try_for_each(|(id, answer)| self.registered(id, answer))
+        for (id, answer) in std::mem::take(&mut self.answers) {
+            self.registered(id, answer);
+        }
     }
 
-    fn registered(&mut self, id: PoolId, answer: Answer) -> Result<()> {
-        let Some(registration) = self.pools.get_mut(&id) else { return Ok(()) };
+    fn registered(&mut self, id: PoolId, answer: Answer) {
+        let Some(registration) = self.pools.get_mut(&id) else { return };
         let ring = answer.as_ref().ok().and_then(|(ring, _)| self.segments.get(ring)?.get());
         let unmapped = ring.and_then(|ring| ring.as_ref().err().cloned());
+        if let Some(link) = self.link.as_mut().filter(|_| unmapped.is_some()) {
+            link.outgoing.push(&ToAgent::Unregister { pool: id }, None);
+        }
         if let (Some(error), Some(_), None) =
             (&unmapped, &registration.gpu, &registration.host_ring)
         {
@@ -141,17 +154,19 @@ impl State {
                 "CUDA IPC is unavailable, so this pool uses a pinned host ring",
             );
             registration.host_ring = Some(format!("the worker cannot use CUDA IPC: {error}"));
-            if let Some(link) = &mut self.link {
-                link.outgoing.push(&ToAgent::Unregister { pool: id }, None);
-            }
             return self.send_registration(id);
         }
         let outcome = unmapped.map_or(answer, Err);
         let outcome = outcome
             .map(|(_, direct)| self.engine.add_pool(id, registration.layout.clone(), direct));
         let in_use = registration.outcome.peek(|first| matches!(first, Some(Ok(()))));
-        registration.answer(outcome.clone());
-        if in_use { outcome } else { Ok(()) }
+        if let Some(error) = outcome.as_ref().err().filter(|_| in_use) {
+            registration.refused = true;
+            if self.engine.refuse_pool(id, error) {
+                kvferry_core::log::warn(error, "a pool cannot be registered again for now");
+            }
+        }
+        registration.answer(outcome);
     }
 
     /// Returns the pool's memory, unless a copy that is running still holds it too.

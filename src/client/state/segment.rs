@@ -43,6 +43,12 @@ impl Announced {
         let nonsense = || ErrorKind::Protocol.because("the agent sent slots that cannot be mapped");
         let len = slot_len.checked_mul(slots as usize).ok_or_else(nonsense)?;
         let device = gpu.map(|gpu| cuda::ordinal_of(gpu.uuid).ok_or_else(nonsense)).transpose()?;
+        ensure!(
+            memory != Memory::Host || fd.is_some(),
+            Limit,
+            "a worker has no descriptor free to map the agent's slots; retry, or raise its limit \
+             of open files"
+        );
         let storage = match (memory, fd, device) {
             (Memory::Host, Some(fd), None) => Storage::Host(HostStorage::import(fd, len)?),
             (Memory::Host, Some(fd), device) => {

@@ -95,7 +95,7 @@ impl<'a> Connection<'a> {
         let (socket, now) = (Arc::new(socket), Instant::now());
         let mut outgoing = Outgoing::default();
         outgoing.push(&Hello::default(), None);
-        state.link = Some(Link { socket: socket.clone(), outgoing });
+        state.link = Some(Link { socket: socket.clone(), outgoing, version: 0 });
         Self {
             shared,
             socket,
@@ -131,7 +131,10 @@ impl<'a> Connection<'a> {
             if let Err(error) = self.dispatch(state).and(queued) {
                 self.leave(state, error);
             }
-            self.queued.drain(..).for_each(|message| state.engine.handle(Instant::now(), message));
+            for message in self.queued.drain(..) {
+                state.remap_for(&message);
+                state.engine.handle(Instant::now(), message);
+            }
             if silent || state.closed {
                 self.leave(state, self.lost(format_args!("it has been silent for {SILENCE:?}")));
             }
@@ -141,6 +144,7 @@ impl<'a> Connection<'a> {
             if let Some(link) = state.link.as_mut().filter(|_| now >= self.beat) {
                 link.outgoing.push(&ToAgent::Heartbeat, None);
                 self.beat = now + HEARTBEAT;
+                state.retry_registrations();
                 let State { channels, engine, .. } = &mut **state;
                 channels.tick(now, engine);
             }
@@ -200,14 +204,15 @@ impl<'a> Connection<'a> {
     fn dispatch(&mut self, state: &mut Guard<'_>) -> Result<()> {
         if !self.greeted {
             let Some(hello) = self.incoming.frames.pop()? else { return Ok(()) };
-            Hello::default().negotiate(&hello)?;
+            let version = Hello::default().negotiate(&hello)?;
+            state.link.iter_mut().for_each(|link| link.version = version);
             self.greeted = true;
         }
         while let Some(message) = self.incoming.frames.pop()? {
             match message {
                 ToWorker::Welcome(welcome) if !state.closed => {
                     state.engine.connected(welcome);
-                    state.register_again()?;
+                    state.register_again();
                     self.shared.connected.set(Some(Ok(())));
                 }
                 ToWorker::Goodbye(error) => return Err(error),
@@ -223,18 +228,20 @@ impl<'a> Connection<'a> {
                 ToWorker::Unmap { id } => unmap(state, id),
                 ToWorker::Registered { pool, outcome } => {
                     state.answers.push((pool, outcome));
-                    state.take_answers()?;
+                    state.take_answers();
                 }
                 ToWorker::Connection(connection) => {
                     state.connect(&connection, self.incoming.fds.pop_front().flatten());
                 }
                 message => {
+                    state.remap_for(&message);
                     let State { channels, engine, .. } = &mut **state;
                     channels.handle(Instant::now(), message, engine);
                 }
             }
         }
-        state.take_answers()
+        state.take_answers();
+        Ok(())
     }
 }
 

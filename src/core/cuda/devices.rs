@@ -1,7 +1,7 @@
 //! Which GPUs this process sees. Nothing here opens a context, so nothing costs GPU memory.
 
 use std::ffi::CStr;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use super::driver::{self, Failure, Status, output};
 use crate::storage_error::StorageError;
@@ -24,8 +24,18 @@ enum Driver {
 
 fn driver() -> &'static Driver {
     static DRIVER: OnceLock<Driver> = OnceLock::new();
+    static SHORT: LazyLock<Driver> = LazyLock::new(|| {
+        Driver::Broken("this process has no descriptor or memory free to load it; retry".into())
+    });
+    if let Some(driver) = DRIVER.get() {
+        return driver;
+    }
+    let library = driver::library();
+    if library.as_ref().is_err_and(is_shortage) {
+        return &SHORT;
+    }
     DRIVER.get_or_init(|| {
-        let driver = match start() {
+        let driver = match library.map_or(Ok(Driver::Absent), |_| start()) {
             Ok(driver) => driver,
             Err(Failure { status: Status::NO_DEVICE, .. }) => Driver::Running { gpus: 0 },
             Err(failure) => Driver::Broken(failure.to_string()),
@@ -37,10 +47,15 @@ fn driver() -> &'static Driver {
     })
 }
 
+/// The loader gives its reason only in words.
+fn is_shortage(error: &libloading::Error) -> bool {
+    let words = format!("{error:?}");
+    ["Too many open files", "Cannot allocate memory", "failed to map segment"]
+        .iter()
+        .any(|shortage| words.contains(shortage))
+}
+
 fn start() -> Result<Driver, Failure> {
-    if driver::library().is_err() {
-        return Ok(Driver::Absent);
-    }
     let version = version()?;
     if version < OLDEST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);

@@ -77,10 +77,14 @@ impl From<Failure> for crate::error::Error {
 }
 
 /// The driver's library, which is never unloaded, or what the loader said.
-pub(super) fn library() -> Result<&'static Library, &'static libloading::Error> {
-    static LIBRARY: OnceLock<Result<Library, libloading::Error>> = OnceLock::new();
+pub(super) fn library() -> Result<&'static Library, libloading::Error> {
+    static LIBRARY: OnceLock<Library> = OnceLock::new();
+    if let Some(library) = LIBRARY.get() {
+        return Ok(library);
+    }
     // SAFETY: the library's initialisers ask nothing of us.
-    LIBRARY.get_or_init(|| unsafe { Library::new("libcuda.so.1") }).as_ref()
+    let library = unsafe { Library::new("libcuda.so.1") }?;
+    Ok(LIBRARY.get_or_init(|| library))
 }
 
 macro_rules! functions {

@@ -93,6 +93,8 @@ struct Pool {
     direct: bool,
     /// Whether the present agent knows the pool.
     registered: bool,
+    /// Why it does not, if it has been asked.
+    refusal: Option<Error>,
 }
 
 impl Engine {
@@ -149,8 +151,13 @@ impl Engine {
 
     /// The agent has taken the pool, for the first time or again.
     pub fn add_pool(&mut self, id: PoolId, layout: Arc<Layout>, direct: bool) {
-        self.pools.insert(id, Pool { layout, direct, registered: true });
+        self.pools.insert(id, Pool { layout, direct, registered: true, refusal: None });
         self.source.add_pool(id);
+    }
+
+    /// A new agent has not taken the pool. Says whether that is news.
+    pub fn refuse_pool(&mut self, id: PoolId, error: &Error) -> bool {
+        self.pools.get_mut(&id).is_some_and(|pool| pool.refusal.replace(error.clone()).is_none())
     }
 
     pub fn remove_pool(&mut self, now: Instant, id: PoolId) {
@@ -163,6 +170,11 @@ impl Engine {
     fn pool(&self, id: PoolId) -> Result<(Pool, Welcome)> {
         let agent = self.agent()?.clone();
         let pool = self.pools.get(&id).ok_or_else(pool_closed)?;
+        if let Some(why) = &pool.refusal {
+            return Err(ErrorKind::AgentUnavailable.because(format!(
+                "the pool cannot be registered with a new agent for now: {why}"
+            )));
+        }
         ensure!(
             pool.registered,
             AgentUnavailable,

@@ -183,7 +183,7 @@ impl Reader {
         }
         let lacking = rest.iter().map(|run| run.len).sum();
         // A head is far shorter than this, and more would only be copied twice.
-        rest.push(self.spare(READ_AHEAD / 8));
+        rest.push(self.spare(READ_AHEAD / 8)?);
         // SAFETY: the caller vouches for its runs, and the last has just been reserved.
         let further = unsafe { socket.receive(&rest) }?.checked_sub(lacking);
         let further = further.ok_or_else(|| io::Error::other("bytes that had arrived are gone"))?;
@@ -230,7 +230,7 @@ impl Reader {
     }
 
     fn read(&mut self, socket: &Socket, most: usize) -> io::Result<()> {
-        let spare = self.spare(most);
+        let spare = self.spare(most)?;
         // SAFETY: the run has just been reserved, and the kernel fills as much of it as it says.
         let len = unsafe {
             let len = socket.receive(&[spare])?;
@@ -242,13 +242,13 @@ impl Reader {
     }
 
     /// Makes room for `len` more bytes at the end of `ahead`.
-    fn spare(&mut self, len: usize) -> Run {
+    fn spare(&mut self, len: usize) -> io::Result<Run> {
         self.ahead.drain(..std::mem::take(&mut self.taken));
         if self.ahead.is_empty() {
             self.ahead.shrink_to(2 * READ_AHEAD);
         }
-        self.ahead.reserve(len);
-        Run { addr: self.ahead.spare_capacity_mut().as_mut_ptr() as usize, len }
+        self.ahead.try_reserve(len)?;
+        Ok(Run { addr: self.ahead.spare_capacity_mut().as_mut_ptr() as usize, len })
     }
 
     fn wake_at(&mut self, socket: &Socket, bytes: usize) -> io::Result<()> {

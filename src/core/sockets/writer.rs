@@ -97,7 +97,7 @@ impl Writer {
             let skipped = taken.min(run.len);
             let (from, len, end) = (run.addr + skipped, run.len - skipped, self.unsent.len());
             taken -= skipped;
-            self.unsent.reserve(len);
+            self.unsent.try_reserve(len)?;
             // SAFETY: the source is the rest of a run, and the target has just been reserved.
             unsafe {
                 self.unsent.as_mut_ptr().add(end).copy_from_nonoverlapping(from as *const u8, len);

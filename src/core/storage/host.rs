@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -32,7 +33,7 @@ const TRANSPARENT_PAGE: usize = 2 << 20;
 pub struct HostStorage {
     mapping: Mapping,
     len: usize,
-    file: Option<OwnedFd>,
+    file: Option<Arc<OwnedFd>>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "storage is never empty")]
@@ -77,7 +78,7 @@ impl HostStorage {
             None => back_new_pages(&mapping),
         }
         .map_err(failed("madvise"))?;
-        Ok(Self { mapping, len, file })
+        Ok(Self { mapping, len, file: file.map(Arc::new) })
     }
 
     /// Maps the first `len` bytes of another process's shareable storage, and closes `file`.
@@ -111,6 +112,13 @@ impl HostStorage {
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.mapping.check_process().ok()?;
         self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The same, for a message that may outlive the storage.
+    #[doc(hidden)]
+    pub fn shared_fd(&self) -> Option<Arc<OwnedFd>> {
+        self.mapping.check_process().ok()?;
+        self.file.clone()
     }
 
     /// The NUMA node that holds most of the pages, or `None` if the kernel will not say.

@@ -139,6 +139,10 @@ pub enum ToAgent {
         channel: ChannelId,
         error: Error,
     },
+    /// Asks for a [`ToWorker::Segment`] once more, because the worker could not map it.
+    Remap {
+        segment: SegmentId,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

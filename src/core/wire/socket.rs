@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
@@ -24,11 +25,16 @@ const READ_BYTES: usize = 16 << 10;
 pub struct Outgoing {
     bytes: Vec<u8>,
     /// Each descriptor, with the position of the frame that it belongs to.
-    fds: VecDeque<(usize, OwnedFd)>,
+    fds: VecDeque<(usize, Arc<OwnedFd>)>,
 }
 
 impl Outgoing {
     pub fn push(&mut self, message: &impl Serialize, fd: Option<OwnedFd>) {
+        self.push_shared(message, fd.map(Arc::new));
+    }
+
+    /// The same for a descriptor that the caller goes on using. A duplicate might not be had.
+    pub fn push_shared(&mut self, message: &impl Serialize, fd: Option<Arc<OwnedFd>>) {
         self.fds.extend(fd.map(|fd| (self.bytes.len(), fd)));
         codec::push_frame(message, &mut self.bytes);
     }

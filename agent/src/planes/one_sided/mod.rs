@@ -3,6 +3,7 @@
 //! Each card has a thread that [moves](mover) slots, one that [keeps](keeper) its memory, and one that
 //! [tries](scout) its way to peers. An agent with no NIXL has the first two, for no card.
 
+mod accept;
 pub mod devices;
 mod fabric;
 mod front_end;

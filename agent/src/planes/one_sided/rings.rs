@@ -124,7 +124,11 @@ fn import(
     files: &mut impl Iterator<Item = OwnedFd>,
     maker: Maker,
 ) -> Result<Made> {
-    let missing = || ErrorKind::Protocol.because("a shared region came without its memory");
+    let missing = || {
+        let why = "a shared region came without its memory, as when the agent has no descriptor \
+                   free; retry, or raise its `ulimit -n`";
+        ErrorKind::Protocol.because(why)
+    };
     let Purpose::Import(memory, len) = what else { return Err(missing()) };
     let len = *len as usize;
     let storage = match memory {

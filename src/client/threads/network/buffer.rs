@@ -11,7 +11,8 @@ use kvferry_core::limits::DATA_BUFFER_BYTES;
 const ALIGN: usize = 4096;
 
 pub struct Buffers<'a> {
-    /// Empty until it is first needed.
+    /// Made at the start, since failing to get it later would abort the process. Its pages cost
+    /// nothing until they are used.
     own: Vec<u8>,
     copiers: &'a Copiers,
 }
@@ -23,16 +24,13 @@ pub enum Buffer<'a> {
 
 impl<'a> Buffers<'a> {
     pub fn new(copiers: &'a Copiers) -> Self {
-        Self { own: Vec::new(), copiers }
+        Self { own: vec![0; DATA_BUFFER_BYTES + ALIGN], copiers }
     }
 
     /// One that a pool on this GPU, or on none, can be copied to and from. It may have to be waited for.
     pub fn lend(&mut self, device: Option<u32>) -> Buffer<'_> {
         if let Some(device) = device {
             return Buffer::Pinned(self.copiers.lend(device));
-        }
-        if self.own.is_empty() {
-            self.own = vec![0; DATA_BUFFER_BYTES + ALIGN];
         }
         let start = self.own.as_ptr().align_offset(ALIGN);
         Buffer::Host(&mut self.own[start..][..DATA_BUFFER_BYTES])

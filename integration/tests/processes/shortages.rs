@@ -1,0 +1,166 @@
+//! A process that has no descriptors or address space for a moment, and then has them again.
+
+use kvferry::ErrorKind;
+use kvferry_integration::{Geometry, Memory, Node, OfferArgs, Pool, Sequence, Worker, wait_for};
+
+use crate::fixture::{Pair, assert_fails, assert_mentions, sequences, transfer};
+
+over!([tcp, quic]:
+    a_segment_that_found_no_descriptor_is_mapped_for_the_next_pull,
+    a_segment_that_found_no_address_space_is_mapped_for_the_next_pull,
+    an_agent_with_no_descriptor_fails_only_the_pull_that_needs_a_segment,
+);
+over!([tls, plain, tcp, quic]:
+    a_registration_that_found_no_address_space_can_be_repeated,
+    pools_register_again_with_hardly_a_descriptor_to_spare,
+    a_pool_that_cannot_register_again_says_why_and_comes_back,
+);
+over!([tls, plain]: a_channel_needs_no_new_address_space);
+
+/// Lowers a soft limit until it is dropped.
+struct Shortage<'a> {
+    node: &'a Node,
+    command: String,
+    before: String,
+}
+
+impl<'a> Shortage<'a> {
+    fn of(node: &'a Node, pid: u32, resource: &str, limit: u64) -> Self {
+        let command = format!("prlimit --pid {pid} --{resource}");
+        let before = node.run(&format!("{command} --raw --noheadings --output SOFT"));
+        node.run(&format!("{command}={limit}:"));
+        Self { node, command, before }
+    }
+
+    fn of_descriptors(node: &'a Node, pid: u32) -> Self {
+        Self::of(node, pid, "nofile", 3)
+    }
+
+    /// It leaves `spare` bytes.
+    fn of_address_space(node: &'a Node, pid: u32, spare: u64) -> Self {
+        let kib = node.run(&format!("grep VmSize /proc/{pid}/status | tr -dc 0-9"));
+        Self::of(node, pid, "as", kib.parse::<u64>().unwrap() * 1024 + spare)
+    }
+}
+
+impl Drop for Shortage<'_> {
+    fn drop(&mut self) {
+        self.node.output(&format!("{}={}:", self.command, self.before));
+    }
+}
+
+/// Less than a segment.
+const LITTLE: u64 = 1 << 20;
+
+/// The sink's first segment is in use, so a pull from a second pool needs another while it is short.
+fn second_segment<'a>(pair: &'a Pair, short: impl FnOnce() -> Shortage<'a>) -> kvferry::Error {
+    let [source, sink] = [&pair.source, &pair.sink].map(|it| it.worker.register(&it.geometry));
+    let (sent, received) = sequences(&source, &sink, 100);
+    let offer = source.fill_and_offer(&sent);
+    pair.throttle();
+    let halfway = pair.halfway();
+    let shortage = short();
+    let error = sink.pull([&offer.ticket], &received).wait().unwrap_err();
+    drop(shortage);
+
+    sink.pull([&offer.ticket], &received).wait().unwrap();
+    sink.assert_holds(&received);
+    pair.unthrottle();
+    halfway.finish(&pair.sink);
+    error
+}
+
+fn a_segment_that_found_no_descriptor_is_mapped_for_the_next_pull(route: &'static str) {
+    let pair = Pair::new(route);
+    let short = || Shortage::of_descriptors(pair.decode().node(), pair.sink.worker.pid());
+    assert_fails(Err::<(), _>(second_segment(&pair, short)), ErrorKind::Limit, "open files");
+}
+
+fn a_segment_that_found_no_address_space_is_mapped_for_the_next_pull(route: &'static str) {
+    let pair = Pair::new(route);
+    let short = || Shortage::of_address_space(pair.decode().node(), pair.sink.worker.pid(), LITTLE);
+    assert_fails(Err::<(), _>(second_segment(&pair, short)), ErrorKind::Memory, "mmap");
+}
+
+fn an_agent_with_no_descriptor_fails_only_the_pull_that_needs_a_segment(route: &'static str) {
+    let pair = Pair::new(route);
+    let short = || Shortage::of_descriptors(pair.decode().node(), pair.decode().pid());
+    assert_mentions(&second_segment(&pair, short).to_string(), "open files");
+}
+
+fn a_channel_needs_no_new_address_space(route: &'static str) {
+    let pair = Pair::new(route);
+    let (sent, received) = sequences(&pair.source, &pair.sink, 10);
+    let offer = pair.source.fill_and_offer(&sent);
+    let short = Shortage::of_address_space(pair.decode().node(), pair.sink.worker.pid(), LITTLE);
+    pair.sink.pull([&offer.ticket], &received).wait().unwrap();
+    drop(short);
+    pair.sink.assert_holds(&received);
+}
+
+fn a_registration_that_found_no_address_space_can_be_repeated(route: &'static str) {
+    let pair = Pair::new(route);
+    let worker = Worker::start(pair.decode());
+    let tiny = Geometry { total_layers: 1, kv_heads: 1, blocks: 1, ..Geometry::default() };
+    let short = Shortage::of_address_space(pair.decode().node(), worker.pid(), 4 * LITTLE);
+    assert_fails(worker.try_register(&tiny).map(drop), ErrorKind::Memory, "mmap");
+    drop(short);
+    let pool = worker.register(&Geometry::default());
+    transfer(&pair.source, &pool, 1000);
+    transfer(&pool, &pair.source, 1000);
+}
+
+fn pools_register_again_with_hardly_a_descriptor_to_spare(route: &'static str) {
+    let mut pair = Pair::new(route);
+    let direct =
+        Geometry { memory: Memory::Shareable, direct: true, blocks: 1, ..Geometry::default() };
+    let worker = pair.source.worker.clone();
+    let pools: Vec<Pool> = (0..32).map(|_| worker.register(&direct)).collect();
+    let (node, files) = (pair.prefill().node().clone(), worker.usage().descriptors as u64);
+    let _short = Shortage::of(&node, worker.pid(), "nofile", files + 12);
+    pair.agents[0].restart();
+    pools.iter().chain([&pair.source]).for_each(Pool::wait_registered);
+    pair.assert_serves();
+}
+
+fn a_pool_that_cannot_register_again_says_why_and_comes_back(route: &'static str) {
+    let mut pair = Pair::new(route);
+    let (node, pid) = (pair.prefill().node().clone(), pair.source.worker.pid());
+    pair.prefill().kill();
+    wait_for("the old ring being unmapped", || {
+        let maps = node.run(&format!("cat /proc/{pid}/maps"));
+        if maps.contains("memfd:") { Err(maps) } else { Ok(()) }
+    });
+    let short = Shortage::of_address_space(&node, pid, LITTLE);
+    pair.agents[0].restart();
+    let offer = || pair.source.offer_with(&Sequence::new(0, [0], 1), OfferArgs::default());
+    wait_for("the pool's refusal", || match offer().map(drop) {
+        Err(error) if error.to_string().contains("mmap") => Ok(()),
+        other => Err(format!("{other:?}")),
+    });
+    assert_eq!(pair.prefill().status().workers, 1);
+    drop(short);
+    pair.source.wait_registered();
+    pair.assert_serves();
+}
+
+#[test]
+fn a_tcp_agent_that_had_no_descriptor_for_a_peer_takes_peers_again() {
+    let pair = Pair::new("tcp");
+    let (sent, received) = sequences(&pair.source, &pair.sink, 100);
+    // So small a pull makes every connection but NIXL's.
+    let tiny = Geometry { total_layers: 1, kv_heads: 1, blocks: 1, ..Geometry::default() };
+    let [from, to] = [&pair.source, &pair.sink].map(|pool| pool.worker.register(&tiny));
+    let offer = pair.source.fill_and_offer(&sent);
+    transfer(&from, &to, 1);
+    pair.decode().wait_idle();
+
+    let short = Shortage::of_descriptors(pair.decode().node(), pair.decode().pid());
+    let pull = pair.sink.pull([&offer.ticket], &received);
+    pair.decode().wait_for_log("NIXL cannot accept");
+    drop(short);
+    pull.wait().unwrap();
+    pair.sink.assert_holds(&received);
+    let (_agent, other) = pair.add_peer();
+    transfer(&other, &pair.sink, 100);
+}
