@@ -110,15 +110,16 @@ fn a_panic_in_the_thread_that_keeps_time_ends_every_transfer() {
 
 #[test]
 fn a_subscriber_that_blocks_holds_up_no_client_and_hears_the_warning_later() {
-    let agent = Agent::start(&Node::loopback(), &Identity::create(), "quic");
+    let mut agent = Agent::start(&Node::loopback(), &Identity::create(), "quic");
     let (_client, pool) = connect(&agent);
     let idle = offer(&pool, FOREVER).unwrap();
 
     let blocked = PIPE.lock();
     agent.freeze();
+    wait_until("the agent's silence", || pool.address().is_err());
+    agent.restart();
     assert_eq!(idle.wait_blocking(Some(PATIENCE)), Ok(OfferEnd::AgentLost));
-    agent.thaw();
     wait_for("the client reconnecting", || offer(&pool, FOREVER)).revoke();
     drop(blocked);
-    wait_until("the warning", || WARNINGS.lock().iter().any(|it| it.contains("lost the agent")));
+    wait_until("the warning", || WARNINGS.lock().iter().any(|it| it.contains("does not answer")));
 }

@@ -69,7 +69,7 @@ def test_a_forked_child_is_refused_its_parents_storage_and_can_use_all_other_mem
         assert process.communicate(timeout=60)[0].split() == ["True"] * 15
 
 
-LOSE_THE_AGENT = """
+PAUSE_THE_AGENT = """
 import os, signal, sys, kvferry
 from harness import cache, eventually
 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -81,6 +81,8 @@ def try_offer():
         return None
 offer = pool.offer([0], 16, lease=600)
 os.kill(int(sys.argv[2]), signal.SIGSTOP)
+eventually(lambda: try_offer() is None)
+offer.revoke()
 print(offer.wait(30).name)
 os.kill(int(sys.argv[2]), signal.SIGCONT)
 print(eventually(try_offer).wait(30).name)
@@ -91,7 +93,7 @@ def fill(pipe: int) -> None:
     os.write(pipe, b"." * fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
 
 
-def test_a_worker_reconnects_and_exits_whatever_becomes_of_its_log() -> None:
+def test_a_worker_recovers_and_exits_whatever_becomes_of_its_log() -> None:
     healthy, closed, full = os.pipe(), os.pipe(), os.pipe()
     os.close(closed[0])
     fill(full[1])
@@ -100,14 +102,14 @@ def test_a_worker_reconnects_and_exits_whatever_becomes_of_its_log() -> None:
         for descriptor in (*logs, healthy[0], full[0]):
             stack.callback(os.close, descriptor)
         processes = [
-            stack.enter_context(worker(LOSE_THE_AGENT, it.socket, str(it.process.pid), stderr=log))
+            stack.enter_context(worker(PAUSE_THE_AGENT, it.socket, str(it.process.pid), stderr=log))
             for it, log in zip(agents, logs, strict=True)
         ]
         for process in processes:
-            assert process.communicate(timeout=60)[0].split() == ["AGENT_LOST", "EXPIRED"]
+            assert process.communicate(timeout=60)[0].split() == ["REVOKED", "EXPIRED"]
             assert process.returncode == 0
         os.set_blocking(healthy[0], False)
-        assert b"lost the agent" in os.read(healthy[0], 4096)
+        assert b"does not answer" in os.read(healthy[0], 4096)
 
 
 def test_transfers_go_on_while_a_read_of_the_identity_hangs() -> None:

@@ -37,7 +37,7 @@ pub fn default_socket_path() -> PathBuf {
 
 /// A worker's connection to its agent. Clones share it.
 ///
-/// If the agent dies or freezes, every offer and pull ends. The client then reconnects and registers
+/// If the agent dies, every offer and pull ends. The client then reconnects and registers
 /// its pools again by itself, and until it has, calls fail with
 /// [`AgentUnavailable`](crate::ErrorKind::AgentUnavailable).
 #[derive(Clone, Debug)]

@@ -83,5 +83,6 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 pub const OFFER_WAIT: Duration = Duration::from_secs(2);
 /// How often a worker, its agent and that agent's peers show that they are alive.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
-/// Six missed heartbeats: long enough for a loaded machine, and short enough to fail within 5 s.
+/// The default of `--silence`. Six missed heartbeats: long enough for a loaded machine, and short
+/// enough to fail within 5 s.
 pub const SILENCE: Duration = Duration::from_secs(3);

@@ -103,6 +103,10 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_DRAIN_TIMEOUT", value_name = "DURATION", value_parser = values::timeout)]
     pub drain_timeout: Option<Duration>,
 
+    /// How long a peer, a worker or this agent may be quiet before the pulls that wait for it fail [default: 3s]
+    #[arg(long, env = "KVFERRY_SILENCE", value_name = "DURATION", value_parser = values::silence)]
+    pub silence: Option<Duration>,
+
     /// Form of the log [default: text]
     #[arg(long, env = "KVFERRY_LOG_FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
@@ -143,6 +147,8 @@ pub struct Config {
     pub metrics: Option<SocketAddr>,
     /// How long open transfers may go on after SIGTERM.
     pub drain_timeout: Duration,
+    /// How long a process may be quiet before the pulls that wait for it fail.
+    pub silence: Duration,
     /// The form of the log.
     pub log_format: LogFormat,
 }
@@ -170,6 +176,7 @@ impl Config {
             ring_pages: args.ring_pages.or(file.ring_pages).unwrap_or_default(),
             metrics: args.metrics.or(file.metrics),
             drain_timeout: args.drain_timeout.or(file.drain_timeout).unwrap_or(DEFAULT_DRAIN_TIMEOUT),
+            silence: args.silence.or(file.silence).unwrap_or(kvferry_core::limits::SILENCE),
             log_format: args.log_format.or(file.log_format).unwrap_or_default(),
         };
         ensure!(

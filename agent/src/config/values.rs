@@ -189,6 +189,13 @@ pub(super) fn slot_size(text: &str) -> Result<usize, String> {
     usize::try_from(bytes).map_err(|error| error.to_string())
 }
 
+pub(super) fn silence(text: &str) -> Result<Duration, String> {
+    match timeout(text)? {
+        silence if silence >= 4 * kvferry_core::limits::HEARTBEAT => Ok(silence),
+        _ => Err("the least is 2s, which is four heartbeats".into()),
+    }
+}
+
 pub(super) fn timeout(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text.trim()) {
         Ok(duration) if duration <= MAX_TIMEOUT => Ok(duration),

@@ -82,16 +82,16 @@ pub async fn dial(
     peer: SocketAddr,
 ) {
     let unanswered = || {
-        let Loss { error, refused } = Loss::silent(peer);
-        Loss { error: reach::explain_silence(control.bound, peer, &error), refused }
+        let silent = Loss::silent(peer);
+        Loss { error: reach::explain_silence(control.bound, peer, &silent.error), ..silent }
     };
+    let made = Instant::now();
     let connect = async {
-        let to =
-            reach::target(control.bound, peer).map_err(|error| Loss { error, refused: false })?;
+        let to = reach::target(control.bound, peer).map_err(Loss::own)?;
         let connecting = control.endpoint.connect_with(control.client_config(), to, SERVER_NAME);
         let connecting = connecting.map_err(|cause| {
             let why = format!("cannot dial {peer} from {}: {cause}", control.address);
-            Loss { error: ErrorKind::PeerRefused.because(why), refused: false }
+            Loss::own(ErrorKind::PeerRefused.because(why))
         })?;
         let connection = connecting.await.map_err(|cause| match cause {
             ConnectionError::TimedOut => unanswered(),
@@ -109,7 +109,7 @@ pub async fn dial(
         };
         Ok((greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?, connection))
     };
-    let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(unanswered())) {
+    let loss = match timeout(control.silence, connect).await.unwrap_or_else(|_| Err(unanswered())) {
         Ok((Greeted { send, reader, agreement, .. }, connection)) if host.has_link(id) => {
             let connection = link.connection.get_or_init(|| connection);
             tracing::debug!(%peer, link = id.0, transports = ?agreement.transports, "connected");
@@ -120,12 +120,12 @@ pub async fn dial(
         Ok(_) => return,
         Err(loss) => loss,
     };
-    end(&host, id, &loss);
+    end(&host, id, &excuse(&control, (peer, made), loss));
 }
 
 /// Finishes a caller's handshake, and runs its link as the offering side.
 pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Incoming) {
-    let caller = incoming.remote_address();
+    let (caller, made) = (incoming.remote_address(), Instant::now());
     let accept = async {
         let connection = incoming.await.map_err(|cause| Loss::of(caller, &cause))?;
         let streams = connection.accept_bi().await.map_err(|cause| Loss::of(caller, &cause))?;
@@ -150,7 +150,7 @@ pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Inco
     }
     tracing::debug!(%peer, link = id.0, "accepted");
     let Err(error) = run(&host, id, &link, (send, reader), Core::handle_as_source).await;
-    end(&host, id, &Loss::closing(connection, peer, error));
+    end(&host, id, &excuse(&control, (peer, made), Loss::closing(connection, peer, error)));
 }
 
 async fn run<T: DeserializeOwned>(
@@ -186,6 +186,11 @@ async fn run<T: DeserializeOwned>(
         ended = read => ended,
         ended = write => ended,
     }
+}
+
+fn excuse(control: &Control, (peer, made): (SocketAddr, Instant), loss: Loss) -> Loss {
+    let pause = control.pauses.excuse(made, Instant::now()).filter(|_| loss.lapsed);
+    pause.map_or(loss, |pause| Loss::paused(peer, pause))
 }
 
 fn end(host: &impl Host, id: LinkId, loss: &Loss) {

@@ -1,9 +1,9 @@
 //! Why a link has ended, in the words that a pull's caller is given.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use kvferry::{Error, ErrorKind};
-use kvferry_core::limits::SILENCE;
 use quinn::{Connection, ConnectionError, TransportErrorCode, VarInt};
 
 /// A reason must fit one packet.
@@ -14,6 +14,8 @@ pub(super) struct Loss {
     pub error: Error,
     /// Whether the peer's host has answered that it knows the connection no more.
     pub refused: bool,
+    /// Whether a pause of this agent could be the cause.
+    pub lapsed: bool,
 }
 
 impl Loss {
@@ -56,14 +58,29 @@ impl Loss {
         let answered =
             matches!(cause, ConnectionError::Reset | ConnectionError::ApplicationClosed(_));
         let error = kind.because(format!("the agent at {peer} {why}"));
-        Self { error, refused: answered && kind == ErrorKind::PeerUnavailable }
+        let lapsed = matches!(cause, ConnectionError::Reset);
+        Self { error, refused: answered && kind == ErrorKind::PeerUnavailable, lapsed }
+    }
+
+    /// One that this agent has decided on.
+    pub fn own(error: Error) -> Self {
+        Self { error, refused: false, lapsed: false }
+    }
+
+    /// The peer is most likely well, so what it has not answered is worth asking again.
+    pub fn paused(peer: SocketAddr, pause: Duration) -> Self {
+        let error = ErrorKind::AgentUnavailable.because(format!(
+            "this node's agent was paused for {pause:.1?}, and so lost its link to the agent at \
+             {peer}; retry, or raise --silence on both"
+        ));
+        Self { error, refused: true, lapsed: false }
     }
 
     pub fn silent(peer: SocketAddr) -> Self {
         let why = format!(
-            "the agent at {peer} has not answered for {SILENCE:?}: it is dead or frozen, or UDP does not reach it"
+            "the agent at {peer} has not answered for as long as --silence allows: it is dead or frozen, or UDP does not reach it"
         );
-        Self { error: ErrorKind::PeerUnavailable.because(why), refused: false }
+        Self { error: ErrorKind::PeerUnavailable.because(why), refused: false, lapsed: true }
     }
 
     /// What ended the connection or else `error`, for which it is closed now.
@@ -74,7 +91,7 @@ impl Loss {
         close(connection, &error);
         let error =
             error.kind().because(format!("the link to the agent at {peer} failed: {error}"));
-        Self { error, refused: false }
+        Self::own(error)
     }
 }
 

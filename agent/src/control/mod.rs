@@ -3,23 +3,25 @@
 mod greeting;
 mod link;
 pub mod loss;
+mod pauses;
 mod reach;
 
 use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use kvferry::{Error, ErrorKind, Transport};
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::HEARTBEAT;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn::{
     ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
 };
 
 pub use self::link::{Host, LinkHandle, dial};
+use self::pauses::Pauses;
 use crate::complaints::Complaints;
 use crate::identity::Identity;
 
@@ -46,6 +48,9 @@ pub struct Control {
     identity: Rc<RefCell<Identity>>,
     handshakes: Cell<usize>,
     refusals: Complaints,
+    /// How long a peer may be quiet. A link takes the shorter of its two ends' settings.
+    silence: Duration,
+    pub pauses: Pauses,
 }
 
 impl Control {
@@ -62,6 +67,7 @@ impl Control {
         identity: Rc<RefCell<Identity>>,
         address: SocketAddr,
         transports: &[Transport],
+        silence: Duration,
     ) -> Result<Self> {
         let carries_slots = transports.contains(&Transport::Quic);
         // A restarted agent derives the same key, so it can tell its old peers at once that their
@@ -78,8 +84,17 @@ impl Control {
         let bound = socket.local_addr()?;
         let endpoint = Endpoint::new(config, None, socket, Arc::new(quinn::TokioRuntime))?;
         let (handshakes, refusals) = (Cell::new(0), Complaints::default());
-        let control =
-            Self { endpoint, bound, address, carries_slots, identity, handshakes, refusals };
+        let control = Self {
+            endpoint,
+            bound,
+            address,
+            carries_slots,
+            identity,
+            handshakes,
+            refusals,
+            silence,
+            pauses: Pauses::new(Instant::now(), silence),
+        };
         control.serve_identity();
         Ok(control)
     }
@@ -90,7 +105,7 @@ impl Control {
         discovery.upper_bound(LARGEST_DATAGRAM);
         let mut settings = TransportConfig::default();
         settings
-            .max_idle_timeout(SILENCE.try_into().ok())
+            .max_idle_timeout(self.silence.try_into().ok())
             // Peers share a data centre. The default would make one lost packet cost a dial a second.
             .initial_rtt(Duration::from_millis(20))
             .max_concurrent_bidi_streams(streams.into())

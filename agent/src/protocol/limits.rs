@@ -46,6 +46,8 @@ pub const BACKLOG_BYTES: usize = 64 << 20;
 
 /// How often timers are looked at: half a heartbeat.
 pub const TICK: Duration = Duration::from_millis(250);
+/// An agent whose timers are this late has not been running.
+pub const PAUSE: Duration = Duration::from_secs(1);
 /// A segment is kept this long after its last use, so that the next pull starts with no round trip.
 pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 /// A busy lane keeps a recalled segment this long, so that taking turns costs little of its time.
@@ -73,7 +75,10 @@ pub const NOTICE_LIFE: Duration = Duration::from_secs(60);
 pub const CONNECT_WAIT: Duration = Duration::from_secs(1);
 /// The same if there is none. It is a little longer than the silence that ends a link, so that a
 /// dead or frozen peer is reported as that, and not as a closed port.
-pub const LAST_CONNECT_WAIT: Duration = SILENCE.saturating_add(HEARTBEAT).saturating_add(TICK);
+pub const fn last_connect_wait(silence: Duration) -> Duration {
+    silence.saturating_add(HEARTBEAT).saturating_add(TICK)
+}
+pub const LAST_CONNECT_WAIT: Duration = last_connect_wait(SILENCE);
 /// How long after a step down the better transport is tried again.
 pub const STEP_UP: Duration = Duration::from_secs(30);
 

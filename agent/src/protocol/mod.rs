@@ -17,6 +17,7 @@ pub mod peer;
 mod placement;
 mod pools;
 mod refusal;
+mod silence;
 mod sink;
 mod slots;
 mod source;
@@ -28,6 +29,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use kvferry::{Error, Result, Transport};
+use kvferry_core::limits::SILENCE;
 use kvferry_core::wire::ChannelId;
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{ToWorker, Welcome};
@@ -64,6 +66,9 @@ pub struct Core {
     cx: Context,
     last_worker: WorkerId,
     next_tick: Instant,
+    /// Whether the last tick came after a pause of this agent.
+    was_paused: bool,
+    silence: Duration,
     draining: bool,
 }
 
@@ -77,6 +82,8 @@ impl Core {
             cx: Context::new(now, &welcome),
             last_worker: WorkerId::default(),
             next_tick: now,
+            was_paused: false,
+            silence: SILENCE,
             draining: false,
             welcome,
         }
@@ -104,6 +111,13 @@ impl Core {
     pub fn with_hardware(mut self, hardware: Hardware) -> Self {
         self.cx.hardware = Some(hardware);
         self.cx.make_cards();
+        self
+    }
+
+    /// Says how long a worker may be quiet while something waits for it.
+    #[must_use]
+    pub fn with_silence(mut self, silence: Duration) -> Self {
+        self.silence = silence;
         self
     }
 
@@ -295,6 +309,12 @@ impl Core {
         let Some(late) = now.checked_duration_since(self.next_tick) else { return };
         self.next_tick = now + limits::TICK;
         self.watch_workers(late);
+        // What peers did during a pause is heard before any is found slow, unless pauses go on.
+        self.was_paused = late > limits::PAUSE && !self.was_paused;
+        if self.was_paused {
+            return;
+        }
+        self.drop_stuck_workers();
         let idle = if self.draining { Duration::ZERO } else { limits::LOAN_IDLE };
         self.cx.each_card(|card| card.tick(idle));
         self.source.striping.tick(&mut self.cx);

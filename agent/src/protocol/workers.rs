@@ -1,9 +1,9 @@
 //! The local workers: their messages, their memory and their departure.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Result, Transport};
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::SILENCE;
 use kvferry_core::wire::PoolId;
 use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
@@ -16,8 +16,10 @@ pub(super) struct Worker {
     pub pid: Option<u32>,
     pub holding: Holding,
     state: WorkerState,
-    heard: Instant,
-    beat: Instant,
+    pub heard: Instant,
+    /// When nothing last waited for it.
+    pub spared: Instant,
+    pub beat: Instant,
     /// The regions of the pool that it is about to register.
     shares: Vec<(Memory, u64)>,
     /// Whether it has confirmed that it starts nothing new.
@@ -37,6 +39,10 @@ enum WorkerState {
 impl Worker {
     pub fn is_attached(&self) -> bool {
         self.state == WorkerState::Attached
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.state == WorkerState::Leaving
     }
 
     pub fn is_drained(&self) -> bool {
@@ -62,6 +68,7 @@ impl Core {
             holding: Holding::default(),
             state: WorkerState::Visiting,
             heard: now,
+            spared: now,
             beat: now,
             shares: Vec::new(),
             draining: false,
@@ -71,6 +78,9 @@ impl Core {
         self.cx.versions.insert(id, version);
         let welcome = Welcome { transport: self.cx.welcome_transport(id), ..self.welcome };
         self.cx.tell_worker(id, ToWorker::Welcome(welcome));
+        if self.silence != SILENCE && version >= 2 {
+            self.cx.tell_worker(id, ToWorker::Silence(self.silence));
+        }
         Ok(id)
     }
 
@@ -250,37 +260,6 @@ impl Core {
             self.workers.remove(&id);
             self.cx.versions.remove(&id);
             self.cx.act(Action::HangUp(id));
-        }
-    }
-
-    /// The time for which this agent itself was `late` does not count as a worker's silence.
-    pub(super) fn watch_workers(&mut self, late: Duration) {
-        let now = self.cx.now;
-        let mut silent = Vec::new();
-        for (&id, worker) in
-            self.workers.iter_mut().filter(|(_, w)| w.state != WorkerState::Leaving)
-        {
-            worker.heard = now.min(worker.heard + late);
-            if now > worker.heard + SILENCE {
-                silent.push(id);
-            } else if now >= worker.beat {
-                worker.beat = now + HEARTBEAT;
-                self.cx.tell_worker(id, ToWorker::Heartbeat);
-            }
-        }
-        for id in silent {
-            let why =
-                format!("the agent has dropped this worker, which was silent for {SILENCE:?}");
-            self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
-        }
-        let mut stuck = Vec::new();
-        self.cx.each_card(|card| stuck.extend(card.stuck_workers()));
-        for id in stuck {
-            let why = format!(
-                "the agent has dropped this worker, which did not fill a slot within {:?}",
-                limits::FILL_STALL
-            );
-            self.dismiss(now, id, ErrorKind::AgentUnavailable.because(why));
         }
     }
 }

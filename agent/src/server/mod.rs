@@ -79,10 +79,12 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     let (subject, devices, list) =
         (identity.subject(), one_sided.devices().join(","), spell(&transports));
     let identity = Rc::new(RefCell::new(identity));
-    let control = Rc::new(Control::new(udp, identity.clone(), address, &transports)?);
+    let control =
+        Rc::new(Control::new(udp, identity.clone(), address, &transports, config.silence)?);
     let hardware = one_sided.hardware();
     let over_efa = one_sided.devices().into_iter().any(devices::is_fabric);
-    let planes = Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp)?);
+    let planes =
+        Planes::new(one_sided, Sockets::new(identity, config.listen.ip(), tcp, config.silence)?);
     let path = match config.path {
         PathChoice::Direct if over_efa => {
             tracing::warn!("--path direct is ignored: over EFA every pull is staged");
@@ -101,6 +103,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     let policy = DialPolicy::new(config.allow_peers.clone());
     let mut core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
         .with_transports(transports, config.connections)
+        .with_silence(config.silence)
         .with_gpus(device_rings, neighbour::this_process());
     if let Some(hardware) = hardware {
         core = core.with_hardware(hardware);
@@ -125,7 +128,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     tracing::info!(%address, %transport, transports = list, devices, socket = ?config.socket, subject, "serving");
 
     spawn_local(control.clone().accept(hub.clone()));
-    spawn_local(keep_time(hub.clone()));
+    spawn_local(keep_time(hub.clone(), control.clone()));
     spawn_local(collect(hub.clone(), done));
     spawn_local(control.clone().follow_renewals()?);
     let leave = async {
@@ -146,8 +149,9 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     Ok(())
 }
 
-async fn keep_time(hub: Hub) {
+async fn keep_time(hub: Hub, control: Rc<Control>) {
     loop {
+        control.pauses.note_running(Instant::now());
         let next = hub.with(|core| {
             core.handle_timeout(Instant::now());
             core.poll_timeout()

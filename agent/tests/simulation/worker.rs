@@ -92,9 +92,14 @@ impl Worker {
         }
     }
 
-    fn leave(&mut self, now: Instant, error: Error) {
+    /// One that is `dropped` for being silent keeps its offers.
+    fn leave(&mut self, now: Instant, error: Error, dropped: bool) {
         if !std::mem::replace(&mut self.connection.as_mut().unwrap().leaving, true) {
-            self.engine.end_all(now, error);
+            if dropped && self.engine.is_connected() {
+                self.engine.dropped(now, error);
+            } else {
+                self.engine.end_all(now, error);
+            }
             self.channels.clear();
         }
     }
@@ -154,6 +159,9 @@ impl World {
     fn connect(&mut self, worker: usize) {
         let agent = self.nodes[self.workers[worker].seat.node];
         if self.agents[agent].process.is_dead() {
+            let now = self.clock(worker);
+            self.workers[worker].engine.end_all(now, lost());
+            self.publish(worker);
             return self.after(RECONNECT, Who::Worker(worker), move |world| world.connect(worker));
         }
         let (socket, now) = (self.open_socket(worker, agent), self.clock(worker));
@@ -173,7 +181,7 @@ impl World {
         self.trace(Who::Worker(index), format_args!("disconnects"));
         let now = self.clock(index);
         let worker = &mut self.workers[index];
-        worker.leave(now, lost());
+        worker.leave(now, lost(), false);
         let socket = worker.connection.take().unwrap().socket;
         worker.channels.clear();
         worker.engine.disconnected(now);
@@ -185,7 +193,7 @@ impl World {
 
     fn register(&mut self, index: usize) {
         let worker = &mut self.workers[index];
-        let Some(connection) = worker.connection.as_mut().filter(|_| worker.engine.agent().is_ok())
+        let Some(connection) = worker.connection.as_mut().filter(|_| worker.engine.is_connected())
         else {
             return;
         };
@@ -213,19 +221,25 @@ impl World {
             return fd.into_iter().for_each(|fd| self.close_descriptor(fd));
         };
         connection.heard = now;
+        worker.engine.heard();
         match message {
             None => return self.disconnect(index),
             Some(ToWorker::Welcome(welcome)) => {
                 worker.engine.connected(welcome);
                 self.register(index);
             }
-            Some(ToWorker::Goodbye(error)) => worker.leave(now, error),
+            Some(ToWorker::Goodbye(error)) => {
+                let dropped = error.kind() == ErrorKind::AgentUnavailable;
+                worker.leave(now, error, dropped);
+            }
             Some(ToWorker::Segment { id, .. }) => {
                 drop(connection.segments.insert(id, file.unwrap()))
             }
             Some(ToWorker::Unmap { id }) => drop(connection.segments.remove(&id)),
             Some(ToWorker::Registered { pool, .. }) if pool != worker.pool => {}
-            Some(ToWorker::Registered { outcome: Err(error), .. }) => worker.leave(now, error),
+            Some(ToWorker::Registered { outcome: Err(error), .. }) => {
+                worker.leave(now, error, false)
+            }
             Some(ToWorker::Registered { pool, outcome: Ok((_, direct)) }) => {
                 worker.engine.add_pool(pool, worker.cache.layout.clone(), direct);
                 connection.registered = true;
@@ -247,11 +261,15 @@ impl World {
         let Some(connection) = &mut worker.connection else { return };
         let (socket, beats) = (connection.socket, now >= connection.beat);
         if beats {
+            connection.heard = now.min(connection.heard + (now - connection.beat));
             connection.beat = now + HEARTBEAT;
         }
         let beat = connection.beat;
-        if now > connection.heard + SILENCE {
-            worker.leave(now, lost());
+        if beats && now > connection.heard + SILENCE {
+            match worker.engine.is_connected() {
+                true => _ = worker.engine.silent(now, lost()),
+                false => worker.leave(now, lost(), false),
+            }
         }
         worker.engine.handle_timeout(now);
         if beats {

@@ -12,7 +12,7 @@ over!([tls, plain, tcp, quic]:
     a_sender_given_up_for_dead_cannot_spoil_blocks_or_rings_when_it_thaws,
     cancel_returns_and_holds_with_the_local_agent_frozen,
     revoke_returns_and_holds_with_the_local_agent_frozen,
-    a_frozen_local_agent_ends_its_workers_transfers,
+    a_frozen_local_agent_ends_its_workers_pulls,
 );
 over!([tls, plain, tcp, quic, local]:
     a_frozen_prefill_worker_fails_the_pull_and_comes_back_when_it_thaws,
@@ -121,7 +121,7 @@ fn revoke_returns_and_holds_with_the_local_agent_frozen(route: &'static str) {
     pair.wait_idle();
 }
 
-fn a_frozen_local_agent_ends_its_workers_transfers(route: &'static str) {
+fn a_frozen_local_agent_ends_its_workers_pulls(route: &'static str) {
     let pair = Pair::new(route);
     let inbound = pair.halfway();
     let spare = pair.sink.worker.register(&Geometry::default());
@@ -129,7 +129,8 @@ fn a_frozen_local_agent_ends_its_workers_transfers(route: &'static str) {
     pair.decode().freeze();
     advance_behind_the_frozen(&pair, &inbound.offer);
     assert_fails(inbound.pull.wait(), AgentUnavailable, "silent");
-    assert_eq!(outbound.wait(), "agent_lost");
+    assert!(outbound.is_open());
+    outbound.revoke();
     pair.sink.write_canaries(&inbound.received.blocks);
 
     pair.decode().thaw();
@@ -143,14 +144,17 @@ fn a_frozen_local_agent_ends_its_workers_transfers(route: &'static str) {
 fn a_frozen_prefill_worker_fails_the_pull_and_comes_back_when_it_thaws(route: &'static str) {
     let pair = Pair::new(route);
     let address = pair.source.address().unwrap();
-    let Halfway { offer, pull, .. } = pair.halfway();
+    let Halfway { offer, pull, received } = pair.halfway();
     pair.source.worker.freeze();
     assert_fails(pull.wait(), SourceLost, "worker");
-    pair.wait_idle();
+    pair.decode().wait_status("the pull's end", |now| now.pulls + now.legs + now.slots_in_use == 0);
 
     pair.source.worker.thaw();
-    assert_eq!(offer.wait(), "agent_lost");
+    pair.prefill().wait_status("the offer being back", |now| now.offers == 1);
     pair.source.wait_registered();
+    Halfway { pull: pair.sink.pull([&offer.ticket], &received), offer, received }
+        .finish(&pair.sink);
+    pair.wait_idle();
     assert_eq!(pair.source.address().unwrap(), address);
     pair.assert_serves();
 }

@@ -26,6 +26,7 @@ mod limits;
 mod logs;
 mod networking;
 mod operating;
+mod pauses;
 mod rails;
 mod recovery;
 mod shortages;

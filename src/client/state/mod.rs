@@ -184,8 +184,13 @@ impl Shared {
 impl State {
     /// Ends every transfer, and every call that waits for the agent.
     pub fn end_all(&mut self, error: Error) {
-        self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));
+        self.fail_registrations(&error);
         self.engine.end_all(Instant::now(), error);
+    }
+
+    /// Ends the calls that wait for a pool's first registration.
+    pub fn fail_registrations(&self, error: &Error) {
+        self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));
     }
 
     /// Queues each of the engine's messages for the agent or for a channel.

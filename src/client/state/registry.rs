@@ -119,7 +119,7 @@ impl State {
 
     fn send_registration(&mut self, id: PoolId) {
         // A link that has not been welcomed yet will register every pool when it is.
-        let link = self.link.as_mut().filter(|_| self.engine.agent().is_ok());
+        let link = self.link.as_mut().filter(|_| self.engine.is_connected());
         if let (Some(link), Some(registration)) =
             (link, self.pools.get_mut(&id).filter(|it| it.prepared))
         {

@@ -13,7 +13,7 @@ use super::copier;
 use crate::client::state::{Announced, Chore, Guard, Link, Mapping, MutexGuard, Shared, State};
 use kvferry_core::error::{Error, ErrorKind, Result};
 use kvferry_core::fork::Socket;
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::HEARTBEAT;
 use kvferry_core::wire::local::{Memory, ToAgent, ToWorker};
 use kvferry_core::wire::socket::{Incoming, Outgoing};
 use kvferry_core::wire::{Hello, SegmentId};
@@ -27,14 +27,20 @@ const LINGER: Duration = Duration::from_secs(1);
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
     while !state.closed {
+        let mut dropped = false;
         let error = match Socket::connect(&shared.path) {
-            Ok(socket) => Connection::new(shared, socket, &mut state).serve(&mut state),
+            Ok(socket) => {
+                let mut connection = Connection::new(shared, socket, &mut state);
+                let error = connection.serve(&mut state);
+                dropped = connection.dropped;
+                error
+            }
             Err(cause) => ErrorKind::AgentUnavailable.because(format!(
                 "no agent answers on {}: {cause}; start one there with `kvferry agent --socket`",
                 shared.path.display()
             )),
         };
-        if !state.closed {
+        if !state.closed && !dropped {
             state.end_all(error.clone());
         }
         (state.link, state.queues) = Default::default();
@@ -48,7 +54,7 @@ pub fn run(shared: &Shared) {
         if shared.connected.peek(|first| first.is_none()) {
             return shared.connected.set(Some(Err(error)));
         }
-        if !state.closed {
+        if !state.closed && !dropped {
             sleep(shared, &mut state, None, Instant::now() + RECONNECT);
         }
     }
@@ -88,6 +94,8 @@ struct Connection<'a> {
     beat: Instant,
     /// Set once the connection is only kept to see out the last messages and direct reads.
     leaving: Option<(Error, Instant)>,
+    /// Whether the agent has given this worker up for being silent. Its offers then stay open.
+    dropped: bool,
 }
 
 impl<'a> Connection<'a> {
@@ -105,11 +113,12 @@ impl<'a> Connection<'a> {
             heard: now,
             beat: now,
             leaving: None,
+            dropped: false,
         }
     }
 
     /// Returns why the connection ended.
-    fn serve(mut self, state: &mut Guard<'_>) -> Error {
+    fn serve(&mut self, state: &mut Guard<'_>) -> Error {
         loop {
             // The queues come first, so that what was sent earlier on the socket has arrived too.
             let queued = state.queues.receive(&mut self.queued);
@@ -117,6 +126,7 @@ impl<'a> Connection<'a> {
             let more = match self.incoming.fill(&*self.socket) {
                 Ok(more) => {
                     self.heard = Instant::now();
+                    state.engine.heard();
                     more
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => false,
@@ -127,7 +137,6 @@ impl<'a> Connection<'a> {
                         .map_or_else(|| self.lost(cause), |(error, _)| error);
                 }
             };
-            let silent = self.heard.elapsed() > SILENCE;
             if let Err(error) = self.dispatch(state).and(queued) {
                 self.leave(state, error);
             }
@@ -135,18 +144,14 @@ impl<'a> Connection<'a> {
                 state.remap_for(&message);
                 state.engine.handle(Instant::now(), message);
             }
-            if silent || state.closed {
-                self.leave(state, self.lost(format_args!("it has been silent for {SILENCE:?}")));
+            if state.closed {
+                self.leave(state, ErrorKind::Closed.because("the client was closed"));
             }
 
             let now = Instant::now();
             state.engine.handle_timeout(now);
-            if let Some(link) = state.link.as_mut().filter(|_| now >= self.beat) {
-                link.outgoing.push(&ToAgent::Heartbeat, None);
-                self.beat = now + HEARTBEAT;
-                state.retry_registrations();
-                let State { channels, engine, .. } = &mut **state;
-                channels.tick(now, engine);
+            if now >= self.beat {
+                self.keep_time(now, state);
             }
             let busy = self.copy(state);
 
@@ -169,6 +174,33 @@ impl<'a> Connection<'a> {
         }
     }
 
+    fn keep_time(&mut self, now: Instant, state: &mut State) {
+        // The time for which this process did not run is not the agent's silence.
+        self.heard = now.min(self.heard + (now - self.beat));
+        self.beat = now + HEARTBEAT;
+        let silence = state.channels.silence();
+        if now > self.heard + silence && self.leaving.is_none() {
+            let error = ErrorKind::AgentUnavailable.because(format!(
+                "the agent on {} has been silent for {silence:?}, so it is paused or overloaded; \
+                 retry, or raise its --silence",
+                self.shared.path.display()
+            ));
+            if !state.engine.is_connected() {
+                return self.leave(state, error);
+            }
+            state.fail_registrations(&error);
+            if state.engine.silent(now, error.clone()) {
+                kvferry_core::log::warn(&error, "the agent does not answer");
+            }
+        }
+        // What is still unsent will do for a sign of life.
+        if let Some(link) = state.link.as_mut().filter(|link| link.outgoing.backlog() == 0) {
+            link.outgoing.push(&ToAgent::Heartbeat, None);
+        }
+        state.retry_registrations();
+        state.channels.tick(now, &mut state.engine);
+    }
+
     /// Sets the waiting jobs going, and says whether there may be more for this thread to do.
     fn copy(&self, state: &mut Guard<'_>) -> bool {
         if state.copy_threads == 0 {
@@ -186,7 +218,12 @@ impl<'a> Connection<'a> {
         if self.leaving.is_none() {
             if !state.closed {
                 kvferry_core::log::warn(&error, "lost the agent");
-                state.end_all(error.clone());
+                if self.dropped {
+                    state.fail_registrations(&error);
+                    state.engine.dropped(Instant::now(), error.clone());
+                } else {
+                    state.end_all(error.clone());
+                }
                 // The peers hear why from their own agents, which know more than we do.
                 state.channels.clear();
             }
@@ -215,7 +252,11 @@ impl<'a> Connection<'a> {
                     state.register_again();
                     self.shared.connected.set(Some(Ok(())));
                 }
-                ToWorker::Goodbye(error) => return Err(error),
+                ToWorker::Goodbye(error) => {
+                    self.dropped =
+                        error.kind() == ErrorKind::AgentUnavailable && state.engine.is_connected();
+                    return Err(error);
+                }
                 ToWorker::Segment { id, memory, gpu, slots, slot_len } => {
                     let fd = if memory == Memory::Host {
                         self.incoming.fds.pop_front().flatten()

@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{MsgFlags, recv};
+use nix::sys::socket::{MsgFlags, Shutdown, recv, shutdown};
 
 use crate::client::state::{Progress, Shared};
 use kvferry_core::engine::{Engine, OfferEnd};
@@ -95,9 +95,10 @@ fn end_the_rest(shared: &Shared, error: &Error) {
     drop(broken);
 }
 
-/// On the direct path the agent writes to the blocks. It drops a worker that has fallen silent, and hangs
-/// up once those reads have drained.
+/// On the direct path the agent writes to the blocks. Told that nothing more will come, it hangs up once
+/// those reads have drained.
 fn wait_for_hang_up(socket: &Socket) {
+    let _ = shutdown(socket.as_fd().as_raw_fd(), Shutdown::Write);
     loop {
         let _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
         match recv(socket.as_fd().as_raw_fd(), &mut [0; 4096], MsgFlags::empty()) {

@@ -16,15 +16,15 @@ use self::offering::Offering;
 use self::pulling::Pulling;
 use crate::engine::{Engine, Job};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{CHANNEL_CONNECTIONS, CHANNEL_IDLE, CONNECTIONS, SILENCE};
+use crate::limits::{CHANNEL_CONNECTIONS, CHANNEL_IDLE, CONNECTIONS, LONGEST_WAIT, SILENCE};
 use crate::wire::channel::{Connection, Role};
 use crate::wire::frame::{Data, Message};
 use crate::wire::local::{ToAgent, ToWorker, Transport};
 use crate::wire::{ChannelId, LegId};
 
-/// How long a pulling worker waits for its agent to say why a connection has ended. The agent may
-/// first have to find that its peer is silent.
-const VERDICT_WAIT: Duration = SILENCE.saturating_add(Duration::from_secs(1));
+/// How long a pulling worker waits for its agent to say why a connection has ended, beyond the
+/// time that the agent may need to find that its peer is silent.
+const VERDICT_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Channels {
@@ -35,6 +35,7 @@ pub struct Channels {
     /// The last channels to end. A connection for one of them may still be on its way.
     ended: VecDeque<ChannelId>,
     most_in_use: usize,
+    silence: Option<Duration>,
 }
 
 /// A frame's gather, which is inside its gate.
@@ -49,6 +50,11 @@ impl Channels {
     /// Lets either role hold more than [`CONNECTIONS`], up to this many, while none of them is idle.
     pub fn allow_in_use(&mut self, connections: usize) {
         self.most_in_use = connections;
+    }
+
+    /// How long the present agent lets a process be quiet.
+    pub fn silence(&self) -> Duration {
+        self.silence.unwrap_or(SILENCE)
     }
 
     /// Takes a connection from the agent, and returns its place among its channel's. With `None`, the
@@ -118,6 +124,7 @@ impl Channels {
             ToWorker::Reroute { leg, channel } => {
                 self.pulling.reroute(now, leg, channel, engine, &mut self.to_agent);
             }
+            ToWorker::Silence(silence) => self.silence = Some(silence.min(LONGEST_WAIT)),
             ToWorker::ChannelDown { channel, error, retry } => {
                 self.remove(now, channel, &error, retry, engine)
             }
@@ -167,7 +174,7 @@ impl Channels {
         });
         let unexplained = self.pulling.ends.iter().filter_map(|(id, end)| {
             let (since, error) = end.lost.as_ref()?;
-            (now >= *since + VERDICT_WAIT).then(|| (*id, error.clone()))
+            (now >= *since + self.silence() + VERDICT_WAIT).then(|| (*id, error.clone()))
         });
         for (id, error) in
             idle.map(|(id, ..)| (id, idle_error())).chain(unexplained).collect::<Vec<_>>()
@@ -177,7 +184,7 @@ impl Channels {
         self.report();
     }
 
-    /// The agent is gone, and the engine has ended every transfer.
+    /// The agent is gone, and the engine has ended every leg.
     pub fn clear(&mut self) {
         let closed = self.all().map(|(id, ..)| id).chain(self.closed.iter().copied()).collect();
         *self = Self { closed, offering: self.offering.emptied(), ..Self::default() };

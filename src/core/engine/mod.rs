@@ -15,6 +15,7 @@ mod sink;
 mod source;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -74,6 +75,10 @@ impl Output {
 pub struct Engine {
     /// The agent, or why there is none.
     agent: Result<Welcome>,
+    /// Set while the agent is connected and says nothing.
+    silence: Option<Error>,
+    /// Where the tickets of the open offers lead.
+    address: Option<SocketAddr>,
     /// Whether the agent has asked that nothing new be started.
     draining: bool,
     /// Counts lost agents. A job from an earlier one answers nobody.
@@ -102,6 +107,8 @@ impl Engine {
     pub fn new(seed: u64) -> Self {
         Self {
             agent: Err(ErrorKind::AgentUnavailable.because("not connected to an agent yet")),
+            silence: None,
+            address: None,
             draining: false,
             epoch: 0,
             pools: BTreeMap::new(),
@@ -114,11 +121,39 @@ impl Engine {
     }
 
     pub fn agent(&self) -> Result<&Welcome> {
-        self.agent.as_ref().map_err(Error::clone)
+        let welcome = self.agent.as_ref().map_err(Error::clone)?;
+        self.silence.clone().map_or(Ok(welcome), Err)
+    }
+
+    /// Whether there is an agent, even a silent one.
+    pub fn is_connected(&self) -> bool {
+        self.agent.is_ok()
     }
 
     pub fn connected(&mut self, welcome: Welcome) {
-        (self.agent, self.draining) = (Ok(welcome), false);
+        if self.address.replace(welcome.address) != Some(welcome.address) {
+            self.source.end_where(|_| true, OfferEnd::AgentLost, &mut self.out);
+        }
+        (self.agent, self.silence, self.draining) = (Ok(welcome), None, false);
+    }
+
+    /// The agent lives, and does not answer. Pulls end, and nothing starts until [`Self::heard`]. Offers
+    /// need no agent to stay open. Says whether this is news.
+    pub fn silent(&mut self, now: Instant, error: Error) -> bool {
+        self.sink.end_where(now, |_| true, &error, &mut self.out);
+        self.silence.replace(error).is_none()
+    }
+
+    pub fn heard(&mut self) {
+        self.silence = None;
+    }
+
+    /// The agent has given this worker up, and lives. Every pull and leg ends, and the offers stay open
+    /// for the next connection.
+    pub fn dropped(&mut self, now: Instant, error: Error) {
+        self.sink.end_where(now, |_| true, &error, &mut self.out);
+        self.source.close_legs(&mut self.out);
+        self.agent = Err(error);
     }
 
     /// Ends every offer and pull. Direct reads hold their pulls open until [`Self::disconnected`].
@@ -138,10 +173,10 @@ impl Engine {
         self.sink.awaits_reads()
     }
 
-    /// The connection is gone, after [`Self::end_all`].
+    /// The connection is gone, after [`Self::end_all`] or [`Self::dropped`].
     pub fn disconnected(&mut self, now: Instant) {
         self.sink.forget_reads(now, &mut self.out);
-        self.source.forget_legs();
+        self.source.close_legs(&mut self.out);
         self.pools.values_mut().for_each(|pool| pool.registered = false);
         self.tasks.clear();
         self.out.messages.clear();

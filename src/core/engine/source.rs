@@ -346,7 +346,10 @@ impl Source {
         }
     }
 
-    pub fn forget_legs(&mut self) {
+    pub fn close_legs(&mut self, out: &mut Output) {
+        for leg in self.served.keys().copied().collect::<Vec<_>>() {
+            self.close(leg, out);
+        }
         self.early.clear();
         self.waits.clear();
     }

@@ -152,7 +152,8 @@ pub enum ToWorker {
     Welcome(Welcome),
     /// A JSON document.
     Status(String),
-    /// Always the last message: why the agent is closing the connection.
+    /// Always the last message: why the agent is closing the connection. An error of kind
+    /// `AgentUnavailable` means only that the worker was too slow, and may connect again.
     Goodbye(Error),
     /// Slots that the worker must map. A GPU's kernels will use them, if one is named.
     Segment {
@@ -249,6 +250,9 @@ pub enum ToWorker {
         leg: LegId,
         chunk: Chunk,
     },
+    /// How long a process may be quiet, if that is not [`SILENCE`](crate::limits::SILENCE). It follows
+    /// the [`Welcome`].
+    Silence(Duration),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

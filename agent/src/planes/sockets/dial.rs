@@ -15,17 +15,22 @@ use super::handshake::Handshake;
 use super::secrets::Secrets;
 use crate::identity::SERVER_NAME;
 use crate::planes::plane::{Done, Socket};
+use crate::protocol::Connect;
 use crate::protocol::peer::Verdict;
-use crate::protocol::{Connect, limits};
 
 /// The pause before a connection that has failed is dialled again.
 const REDIAL: Duration = Duration::from_millis(100);
 
 /// Makes all the connections at once. The first that is not accepted decides for all.
-pub(super) async fn connect_all(connect: Connect, from: IpAddr, tls: Arc<ClientConfig>) -> Done {
+pub(super) async fn connect_all(
+    connect: Connect,
+    from: IpAddr,
+    tls: Arc<ClientConfig>,
+    wait: Duration,
+) -> Done {
     let mut dials = JoinSet::new();
     for _ in 0..connect.connections {
-        dials.spawn_local(connect_one(connect, from, tls.clone()));
+        dials.spawn_local(connect_one(connect, from, tls.clone(), wait));
     }
     let mut sockets = Vec::new();
     while let Some(dialled) = dials.join_next().await {
@@ -50,8 +55,8 @@ async fn connect_one(
     connect: Connect,
     from: IpAddr,
     tls: Arc<ClientConfig>,
+    wait: Duration,
 ) -> Result<(Verdict, Socket), String> {
-    let wait = if connect.last_resort { limits::LAST_CONNECT_WAIT } else { limits::CONNECT_WAIT };
     let mut why = format!("no answer within {wait:?}");
     let tries = async {
         loop {

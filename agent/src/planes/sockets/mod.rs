@@ -9,17 +9,20 @@ mod secrets;
 use std::cell::RefCell;
 use std::net::{IpAddr, TcpListener};
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::task::spawn_local;
 
 pub use self::listen::bind;
 use super::plane::{Done, Front, Job, Plane};
 use crate::identity::Identity;
+use crate::protocol::limits;
 
 pub struct Sockets {
     identity: Rc<RefCell<Identity>>,
     /// The address that the agent listens on, which it also dials from.
     ip: IpAddr,
+    silence: Duration,
     /// `None` once it is served, and for an agent with neither transport.
     listener: Option<tokio::net::TcpListener>,
 }
@@ -29,9 +32,10 @@ impl Sockets {
         identity: Rc<RefCell<Identity>>,
         ip: IpAddr,
         listener: Option<TcpListener>,
+        silence: Duration,
     ) -> std::io::Result<Self> {
         let listener = listener.map(tokio::net::TcpListener::from_std).transpose()?;
-        Ok(Self { identity, ip, listener })
+        Ok(Self { identity, ip, silence, listener })
     }
 }
 
@@ -50,7 +54,11 @@ impl Plane for Sockets {
         let Job::Connect(connect) = job else { unreachable!("it takes nothing else") };
         let (tls, from) = (self.identity.borrow().channel_client_config(), self.ip);
         let front = front.clone();
-        spawn_local(async move { front.report(dial::connect_all(connect, from, tls).await) });
+        let wait = match connect.last_resort {
+            true => limits::last_connect_wait(self.silence),
+            false => limits::CONNECT_WAIT,
+        };
+        spawn_local(async move { front.report(dial::connect_all(connect, from, tls, wait).await) });
         None
     }
 }

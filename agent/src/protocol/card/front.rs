@@ -87,8 +87,8 @@ impl Card {
         }
     }
 
-    pub(crate) fn stuck_workers(&self) -> Vec<WorkerId> {
-        self.scheduler.stuck_workers(self.cx.now).collect()
+    pub(crate) fn filling_for(&self, time: Duration) -> Vec<WorkerId> {
+        self.scheduler.stuck_workers(self.cx.now, time).collect()
     }
 }
 

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry::Result;
 use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
@@ -18,7 +18,6 @@ use super::flow::{Flow, Turn};
 use super::send_rings::SendRings;
 use crate::protocol::action::{Action, Stage, Write};
 use crate::protocol::ids::{RailId, RingId, WorkerId};
-use crate::protocol::limits;
 use crate::protocol::peer::{LaneId, ToSink};
 use crate::protocol::placement::Location;
 use crate::protocol::refusal::{relayable, require, violation};
@@ -247,10 +246,10 @@ impl Scheduler {
         self.land_where(|flight| flight.lane.0 == rail && flight.chunk.is_some(), cx);
     }
 
-    /// Workers that sit on a slot. Its sink would in time close the link, on everybody's pulls.
-    pub fn stuck_workers(&self, now: Instant) -> impl Iterator<Item = WorkerId> {
+    /// Workers that have sat on a slot for `time`. Its sink would in time close the link, on everybody's pulls.
+    pub fn stuck_workers(&self, now: Instant, time: Duration) -> impl Iterator<Item = WorkerId> {
         let fills = self.flights.iter().filter(|(_, flight)| flight.chunk.is_none());
-        let overdue = fills.filter(move |(_, flight)| now >= flight.since + limits::FILL_STALL);
+        let overdue = fills.filter(move |(_, flight)| now >= flight.since + time);
         overdue.filter_map(|(slot, _)| self.rings.slots(slot.segment).worker)
     }
 }

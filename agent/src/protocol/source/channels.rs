@@ -37,6 +37,10 @@ impl OfferingChannels {
         self.channels.len()
     }
 
+    pub fn has_any(&self, worker: WorkerId) -> bool {
+        self.channels.values().any(|channel| channel.watched.worker == worker)
+    }
+
     pub fn legs(&self) -> usize {
         self.channels.values().map(|channel| channel.watched.legs).sum()
     }

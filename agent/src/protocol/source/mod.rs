@@ -53,6 +53,11 @@ impl Source {
         self.legs.len()
     }
 
+    /// The worker of each leg between rings.
+    pub fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.legs.values().filter_map(|leg| leg.worker)
+    }
+
     pub fn handle(
         &mut self,
         link: LinkId,
