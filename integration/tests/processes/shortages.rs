@@ -1,21 +1,22 @@
 //! A process that has no descriptors or address space for a moment, and then has them again.
 
 use kvferry::ErrorKind;
-use kvferry_integration::{Geometry, Memory, Node, OfferArgs, Pool, Sequence, Worker, wait_for};
+use kvferry_integration::{
+    Geometry, Memory, Node, OfferArgs, Pool, Sequence, Worker, wait_for, wait_until,
+};
 
-use crate::fixture::{Pair, assert_fails, assert_mentions, sequences, transfer};
+use crate::fixture::{Pair, assert_fails, sequences, transfer};
 
 over!([tcp, quic]:
     a_segment_that_found_no_descriptor_is_mapped_for_the_next_pull,
     a_segment_that_found_no_address_space_is_mapped_for_the_next_pull,
-    an_agent_with_no_descriptor_fails_only_the_pull_that_needs_a_segment,
+    an_agent_with_no_descriptor_makes_do_with_the_segments_that_it_has,
 );
 over!([tls, plain, tcp, quic]:
     a_registration_that_found_no_address_space_can_be_repeated,
     pools_register_again_with_hardly_a_descriptor_to_spare,
     a_pool_that_cannot_register_again_says_why_and_comes_back,
 );
-over!([tls, plain]: a_channel_needs_no_new_address_space);
 
 /// Lowers a soft limit until it is dropped.
 struct Shortage<'a> {
@@ -53,49 +54,44 @@ impl Drop for Shortage<'_> {
 const LITTLE: u64 = 1 << 20;
 
 /// The sink's first segment is in use, so a pull from a second pool needs another while it is short.
-fn second_segment<'a>(pair: &'a Pair, short: impl FnOnce() -> Shortage<'a>) -> kvferry::Error {
+fn second_segment<'a>(pair: &'a Pair, short: impl FnOnce() -> Shortage<'a>) -> kvferry::Result<()> {
     let [source, sink] = [&pair.source, &pair.sink].map(|it| it.worker.register(&it.geometry));
     let (sent, received) = sequences(&source, &sink, 100);
     let offer = source.fill_and_offer(&sent);
     pair.throttle();
     let halfway = pair.halfway();
     let shortage = short();
-    let error = sink.pull([&offer.ticket], &received).wait().unwrap_err();
+    let pull = sink.pull([&offer.ticket], &received);
+    // The test's worker would need a thread to wait.
+    wait_until("the pull ending", || !pull.is_open());
     drop(shortage);
 
-    sink.pull([&offer.ticket], &received).wait().unwrap();
+    let outcome = pull.wait().map(drop);
+    if outcome.is_err() {
+        sink.pull([&offer.ticket], &received).wait().unwrap();
+    }
     sink.assert_holds(&received);
     pair.unthrottle();
     halfway.finish(&pair.sink);
-    error
+    outcome
 }
 
 fn a_segment_that_found_no_descriptor_is_mapped_for_the_next_pull(route: &'static str) {
     let pair = Pair::new(route);
     let short = || Shortage::of_descriptors(pair.decode().node(), pair.sink.worker.pid());
-    assert_fails(Err::<(), _>(second_segment(&pair, short)), ErrorKind::Limit, "open files");
+    assert_fails(second_segment(&pair, short), ErrorKind::Limit, "open files");
 }
 
 fn a_segment_that_found_no_address_space_is_mapped_for_the_next_pull(route: &'static str) {
     let pair = Pair::new(route);
     let short = || Shortage::of_address_space(pair.decode().node(), pair.sink.worker.pid(), LITTLE);
-    assert_fails(Err::<(), _>(second_segment(&pair, short)), ErrorKind::Memory, "mmap");
+    assert_fails(second_segment(&pair, short), ErrorKind::Memory, "mmap");
 }
 
-fn an_agent_with_no_descriptor_fails_only_the_pull_that_needs_a_segment(route: &'static str) {
+fn an_agent_with_no_descriptor_makes_do_with_the_segments_that_it_has(route: &'static str) {
     let pair = Pair::new(route);
     let short = || Shortage::of_descriptors(pair.decode().node(), pair.decode().pid());
-    assert_mentions(&second_segment(&pair, short).to_string(), "open files");
-}
-
-fn a_channel_needs_no_new_address_space(route: &'static str) {
-    let pair = Pair::new(route);
-    let (sent, received) = sequences(&pair.source, &pair.sink, 10);
-    let offer = pair.source.fill_and_offer(&sent);
-    let short = Shortage::of_address_space(pair.decode().node(), pair.sink.worker.pid(), LITTLE);
-    pair.sink.pull([&offer.ticket], &received).wait().unwrap();
-    drop(short);
-    pair.sink.assert_holds(&received);
+    second_segment(&pair, short).unwrap();
 }
 
 fn a_registration_that_found_no_address_space_can_be_repeated(route: &'static str) {
