@@ -103,3 +103,17 @@ fn gpu_storage_is_shared_with_another_process_by_its_handle() {
         assert_eq!(bytes, [0, 5]);
     }
 }
+
+#[test]
+fn a_driver_that_found_no_descriptor_is_loaded_later() {
+    use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+    crate::alone(&[], || {
+        let is_short =
+            || DeviceStorage::new(MIB, 0).is_err_and(|it| it.to_string().contains("no descriptor"));
+        let (soft, hard) = getrlimit(RLIMIT_NOFILE).unwrap();
+        setrlimit(RLIMIT_NOFILE, 0, hard).unwrap();
+        let was_short = is_short();
+        setrlimit(RLIMIT_NOFILE, soft, hard).unwrap();
+        assert!(was_short && !is_short());
+    });
+}

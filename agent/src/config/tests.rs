@@ -173,6 +173,7 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
         ("socket = ''", "line 3: invalid value \"\" for socket"),
         ("allow_peers = ['10.0.0.0/33']", "line 3: invalid value \"10.0.0.0/33\""),
         ("allow_peers = ''", "line 3: invalid value \"\""),
+        ("silence = '1s'", "line 3: invalid value \"1s\" for silence: the least is 2s"),
         (
             "drain_timeout = 30",
             "line 3: invalid value \"30\" for drain_timeout: expected a duration",

@@ -310,8 +310,7 @@ impl Core {
         self.next_tick = now + limits::TICK;
         self.watch_workers(late);
         // What peers did during a pause is heard before any is found slow, unless pauses go on.
-        self.was_paused = late > limits::PAUSE && !self.was_paused;
-        if self.was_paused {
+        if !std::mem::replace(&mut self.was_paused, late > limits::PAUSE) && self.was_paused {
             return;
         }
         self.drop_stuck_workers();

@@ -135,6 +135,8 @@ impl Engine {
             self.source.end_where(|_| true, OfferEnd::AgentLost, &mut self.out);
         }
         (self.agent, self.silence, self.draining) = (Ok(welcome), None, false);
+        // This agent has not heard of the offers that were kept.
+        self.reported = Holding::default();
     }
 
     /// The agent lives, and does not answer. Pulls end, and nothing starts until [`Self::heard`]. Offers
