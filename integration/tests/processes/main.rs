@@ -30,4 +30,5 @@ mod pauses;
 mod rails;
 mod recovery;
 mod shortages;
+mod showing_cards;
 mod strangers;
