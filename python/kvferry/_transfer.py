@@ -22,7 +22,7 @@ class OfferEnd(str, enum.Enum):
     EXPIRED = "expired"
     """Its lease ran out."""
     AGENT_LOST = "agent_lost"
-    """The local agent died or froze."""
+    """The local agent died."""
     DEVICE_FAILED = "device_failed"
     """The GPU work that was to fill it failed."""
 

@@ -18,7 +18,7 @@ pub enum OfferEnd {
     Revoked,
     /// Its lease ran out.
     Expired,
-    /// The local agent died or froze.
+    /// The local agent died.
     AgentLost,
     /// The GPU work that was to fill it failed.
     DeviceFailed,
