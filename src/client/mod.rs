@@ -37,7 +37,7 @@ pub fn default_socket_path() -> PathBuf {
 
 /// A worker's connection to its agent. Clones share it.
 ///
-/// If the agent dies or freezes, every offer and pull ends. The client then reconnects and registers
+/// If the agent dies, every offer and pull ends. The client then reconnects and registers
 /// its pools again by itself, and until it has, calls fail with
 /// [`AgentUnavailable`](crate::ErrorKind::AgentUnavailable).
 #[derive(Clone, Debug)]
@@ -90,6 +90,7 @@ impl Client {
         self.shared().check_process()?;
         let layers = layers.into_iter().map(|planes| planes.into_iter().collect()).collect();
         let layout = Arc::new(Layout::new(layers, options)?);
+        layout.extents().try_for_each(|(_, plane)| kvferry_core::fork::check_inherited(plane))?;
         kvferry_core::cuda::check_memory(layout.device, layout.extents())?;
         let id = PoolId(u64::from_le_bytes(random()));
         let registration = Registration::new(layout.clone())?;

@@ -12,6 +12,7 @@ pub mod follower;
 pub mod fork;
 pub mod geometry;
 pub mod limits;
+pub mod log;
 pub mod queue;
 pub mod sockets;
 pub mod storage;

@@ -9,16 +9,16 @@ use std::time::Instant;
 use kvferry::{Error, ErrorKind, Result};
 use kvferry_core::limits::SILENCE;
 use kvferry_core::wire::codec::push_frame;
-use quinn::{Connection, Incoming, SendStream};
+use quinn::{Connection, ConnectionError, Incoming, SendStream};
 use ring::rand::SystemRandom;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::Control;
 use super::greeting::{self, Greeted, Reader, Side};
 use super::loss::{self, Loss, broken};
+use super::{Control, reach};
 use crate::identity::SERVER_NAME;
 use crate::protocol::negotiation::Agreement;
 use crate::protocol::peer::{Secret, Terms};
@@ -81,13 +81,22 @@ pub async fn dial(
     link: Rc<LinkHandle>,
     peer: SocketAddr,
 ) {
+    let unanswered = || {
+        let silent = Loss::silent(peer);
+        Loss { error: reach::explain_silence(control.bound, peer, &silent.error), ..silent }
+    };
+    let made = Instant::now();
     let connect = async {
-        let connecting = control.endpoint.connect_with(control.client_config(), peer, SERVER_NAME);
+        let to = reach::target(control.bound, peer).map_err(Loss::own)?;
+        let connecting = control.endpoint.connect_with(control.client_config(), to, SERVER_NAME);
         let connecting = connecting.map_err(|cause| {
             let why = format!("cannot dial {peer} from {}: {cause}", control.address);
-            Loss { error: ErrorKind::PeerRefused.because(why), refused: false }
+            Loss::own(ErrorKind::PeerRefused.because(why))
         })?;
-        let connection = connecting.await.map_err(|cause| Loss::of(peer, &cause))?;
+        let connection = connecting.await.map_err(|cause| match cause {
+            ConnectionError::TimedOut => unanswered(),
+            _ => Loss::of(peer, &cause),
+        })?;
         let streams = connection.open_bi().await.map_err(|cause| Loss::of(peer, &cause))?;
         let greeted = async {
             let ours = host.with(|core| Terms::new(control.address, core.proposal(Some(id))));
@@ -100,7 +109,7 @@ pub async fn dial(
         };
         Ok((greeted.await.map_err(|error| Loss::closing(&connection, peer, error))?, connection))
     };
-    let loss = match timeout(SILENCE, connect).await.unwrap_or_else(|_| Err(Loss::silent(peer))) {
+    let loss = match timeout(control.silence, connect).await.unwrap_or_else(|_| Err(unanswered())) {
         Ok((Greeted { send, reader, agreement, .. }, connection)) if host.has_link(id) => {
             let connection = link.connection.get_or_init(|| connection);
             tracing::debug!(%peer, link = id.0, transports = ?agreement.transports, "connected");
@@ -111,12 +120,12 @@ pub async fn dial(
         Ok(_) => return,
         Err(loss) => loss,
     };
-    end(&host, id, &loss);
+    end(&host, id, &excuse(&control, (peer, made), loss));
 }
 
 /// Finishes a caller's handshake, and runs its link as the offering side.
 pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Incoming) {
-    let caller = incoming.remote_address();
+    let (caller, made) = (incoming.remote_address(), Instant::now());
     let accept = async {
         let connection = incoming.await.map_err(|cause| Loss::of(caller, &cause))?;
         let streams = connection.accept_bi().await.map_err(|cause| Loss::of(caller, &cause))?;
@@ -141,7 +150,7 @@ pub(super) async fn answer(control: Rc<Control>, host: impl Host, incoming: Inco
     }
     tracing::debug!(%peer, link = id.0, "accepted");
     let Err(error) = run(&host, id, &link, (send, reader), Core::handle_as_source).await;
-    end(&host, id, &Loss::closing(connection, peer, error));
+    end(&host, id, &excuse(&control, (peer, made), Loss::closing(connection, peer, error)));
 }
 
 async fn run<T: DeserializeOwned>(
@@ -177,6 +186,11 @@ async fn run<T: DeserializeOwned>(
         ended = read => ended,
         ended = write => ended,
     }
+}
+
+fn excuse(control: &Control, (peer, made): (SocketAddr, Instant), loss: Loss) -> Loss {
+    let pause = control.pauses.excuse(made, Instant::now()).filter(|_| loss.lapsed);
+    pause.map_or(loss, |pause| Loss::paused(peer, pause))
 }
 
 fn end(host: &impl Host, id: LinkId, loss: &Loss) {

@@ -3,22 +3,25 @@
 mod greeting;
 mod link;
 pub mod loss;
+mod pauses;
+mod reach;
 
 use std::cell::{Cell, RefCell};
 use std::net::{SocketAddr, UdpSocket};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use kvferry::{Error, ErrorKind, Transport};
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::HEARTBEAT;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn::{
     ClientConfig, Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TransportConfig,
 };
 
 pub use self::link::{Host, LinkHandle, dial};
+use self::pauses::Pauses;
 use crate::complaints::Complaints;
 use crate::identity::Identity;
 
@@ -36,6 +39,8 @@ const BULK_STREAMS: u32 = 256;
 /// This agent's QUIC endpoint.
 pub struct Control {
     endpoint: Endpoint,
+    /// The address of its socket.
+    bound: SocketAddr,
     /// The address in this agent's tickets.
     address: SocketAddr,
     /// Whether its links may carry the `quic` transport.
@@ -43,6 +48,9 @@ pub struct Control {
     identity: Rc<RefCell<Identity>>,
     handshakes: Cell<usize>,
     refusals: Complaints,
+    /// How long a peer may be quiet. A link takes the shorter of its two ends' settings.
+    silence: Duration,
+    pub pauses: Pauses,
 }
 
 impl Control {
@@ -59,6 +67,7 @@ impl Control {
         identity: Rc<RefCell<Identity>>,
         address: SocketAddr,
         transports: &[Transport],
+        silence: Duration,
     ) -> Result<Self> {
         let carries_slots = transports.contains(&Transport::Quic);
         // A restarted agent derives the same key, so it can tell its old peers at once that their
@@ -72,9 +81,20 @@ impl Control {
             setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES)
                 .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &SOCKET_BUFFER_BYTES))?;
         }
+        let bound = socket.local_addr()?;
         let endpoint = Endpoint::new(config, None, socket, Arc::new(quinn::TokioRuntime))?;
         let (handshakes, refusals) = (Cell::new(0), Complaints::default());
-        let control = Self { endpoint, address, carries_slots, identity, handshakes, refusals };
+        let control = Self {
+            endpoint,
+            bound,
+            address,
+            carries_slots,
+            identity,
+            handshakes,
+            refusals,
+            silence,
+            pauses: Pauses::new(Instant::now(), silence),
+        };
         control.serve_identity();
         Ok(control)
     }
@@ -85,7 +105,7 @@ impl Control {
         discovery.upper_bound(LARGEST_DATAGRAM);
         let mut settings = TransportConfig::default();
         settings
-            .max_idle_timeout(SILENCE.try_into().ok())
+            .max_idle_timeout(self.silence.try_into().ok())
             // Peers share a data centre. The default would make one lost packet cost a dial a second.
             .initial_rtt(Duration::from_millis(20))
             .max_concurrent_bidi_streams(streams.into())
@@ -122,20 +142,17 @@ impl Control {
         self.identity.borrow().not_after()
     }
 
-    /// Takes up renewed files. Open links are not affected.
-    pub fn reload_identity(&self) {
-        let reloaded = self.identity.borrow_mut().reload();
-        match reloaded {
-            Ok(true) => {
+    /// A task that takes up renewed identities. Open links are not affected.
+    pub fn follow_renewals(self: Rc<Self>) -> Result<impl Future<Output = ()>> {
+        let mut renewals = self.identity.borrow().watch()?;
+        Ok(async move {
+            while let Some(renewed) = renewals.recv().await {
+                let subject = renewed.subject();
+                self.identity.replace(renewed);
                 self.serve_identity();
-                tracing::info!(
-                    subject = self.identity.borrow().subject(),
-                    "took up a renewed identity"
-                );
+                tracing::info!(subject, "took up a renewed identity");
             }
-            Ok(false) => {}
-            Err(error) => tracing::error!("{error:#}"),
-        }
+        })
     }
 
     /// Admits peers until the endpoint is closed.

@@ -10,6 +10,7 @@ macro_rules! over {
     };
 }
 
+mod addresses;
 mod bad_input;
 mod channels;
 mod conformance;
@@ -18,12 +19,16 @@ mod fairness;
 mod fixture;
 mod freezes;
 mod gpu;
+mod http;
 mod identity;
 mod libfabric;
 mod limits;
+mod logs;
 mod networking;
 mod operating;
+mod pauses;
 mod rails;
 mod recovery;
+mod shortages;
 mod showing_cards;
 mod strangers;

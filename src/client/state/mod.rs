@@ -2,10 +2,12 @@
 
 mod chores;
 mod copiers;
+mod crew;
 mod lock;
 mod outcomes;
 mod queues;
 mod registry;
+mod remap;
 mod segment;
 mod steps;
 mod watch;
@@ -22,6 +24,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 pub use self::chores::Chore;
 use self::chores::Chores;
 pub use self::copiers::{Copiers, Loan};
+use self::crew::Crew;
 pub use self::lock::MutexGuard;
 use self::lock::{Condvar, Mutex};
 pub use self::outcomes::{Ending, Outcome, Progress};
@@ -60,6 +63,7 @@ pub struct Shared {
     pub copiers: Copiers,
     pub has_gpu_threads: Mutex<bool>,
     pub threads: Mutex<Vec<JoinHandle<()>>>,
+    pub crew: Mutex<Crew>,
     generation: u64,
 }
 
@@ -87,6 +91,8 @@ pub struct State {
 pub struct Link {
     pub socket: Arc<Socket>,
     pub outgoing: Outgoing,
+    /// The one that both sides speak, or 0 until the agent has greeted.
+    pub version: u16,
 }
 
 impl Shared {
@@ -120,6 +126,7 @@ impl Shared {
             copiers: Copiers::default(),
             has_gpu_threads: Mutex::new(false),
             threads: Mutex::default(),
+            crew: Mutex::default(),
             generation: fork::generation(),
         })
     }
@@ -177,8 +184,13 @@ impl Shared {
 impl State {
     /// Ends every transfer, and every call that waits for the agent.
     pub fn end_all(&mut self, error: Error) {
-        self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));
+        self.fail_registrations(&error);
         self.engine.end_all(Instant::now(), error);
+    }
+
+    /// Ends the calls that wait for a pool's first registration.
+    pub fn fail_registrations(&self, error: &Error) {
+        self.pools.values().for_each(|registration| registration.answer(Err(error.clone())));
     }
 
     /// Queues each of the engine's messages for the agent or for a channel.

@@ -15,6 +15,7 @@ mod sink;
 mod source;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -74,6 +75,10 @@ impl Output {
 pub struct Engine {
     /// The agent, or why there is none.
     agent: Result<Welcome>,
+    /// Set while the agent is connected and says nothing.
+    silence: Option<Error>,
+    /// Where the tickets of the open offers lead.
+    address: Option<SocketAddr>,
     /// Whether the agent has asked that nothing new be started.
     draining: bool,
     /// Counts lost agents. A job from an earlier one answers nobody.
@@ -93,6 +98,8 @@ struct Pool {
     direct: bool,
     /// Whether the present agent knows the pool.
     registered: bool,
+    /// Why it does not, if it has been asked.
+    refusal: Option<Error>,
 }
 
 impl Engine {
@@ -100,6 +107,8 @@ impl Engine {
     pub fn new(seed: u64) -> Self {
         Self {
             agent: Err(ErrorKind::AgentUnavailable.because("not connected to an agent yet")),
+            silence: None,
+            address: None,
             draining: false,
             epoch: 0,
             pools: BTreeMap::new(),
@@ -112,11 +121,41 @@ impl Engine {
     }
 
     pub fn agent(&self) -> Result<&Welcome> {
-        self.agent.as_ref().map_err(Error::clone)
+        let welcome = self.agent.as_ref().map_err(Error::clone)?;
+        self.silence.clone().map_or(Ok(welcome), Err)
+    }
+
+    /// Whether there is an agent, even a silent one.
+    pub fn is_connected(&self) -> bool {
+        self.agent.is_ok()
     }
 
     pub fn connected(&mut self, welcome: Welcome) {
-        (self.agent, self.draining) = (Ok(welcome), false);
+        if self.address.replace(welcome.address) != Some(welcome.address) {
+            self.source.end_where(|_| true, OfferEnd::AgentLost, &mut self.out);
+        }
+        (self.agent, self.silence, self.draining) = (Ok(welcome), None, false);
+        // This agent has not heard of the offers that were kept.
+        self.reported = Holding::default();
+    }
+
+    /// The agent lives, and does not answer. Pulls end, and nothing starts until [`Self::heard`]. Offers
+    /// need no agent to stay open. Says whether this is news.
+    pub fn silent(&mut self, now: Instant, error: Error) -> bool {
+        self.sink.end_where(now, |_| true, &error, &mut self.out);
+        self.silence.replace(error).is_none()
+    }
+
+    pub fn heard(&mut self) {
+        self.silence = None;
+    }
+
+    /// The agent has given this worker up, and lives. Every pull and leg ends, and the offers stay open
+    /// for the next connection.
+    pub fn dropped(&mut self, now: Instant, error: Error) {
+        self.sink.end_where(now, |_| true, &error, &mut self.out);
+        self.source.close_legs(&mut self.out);
+        self.agent = Err(error);
     }
 
     /// Ends every offer and pull. Direct reads hold their pulls open until [`Self::disconnected`].
@@ -136,10 +175,10 @@ impl Engine {
         self.sink.awaits_reads()
     }
 
-    /// The connection is gone, after [`Self::end_all`].
+    /// The connection is gone, after [`Self::end_all`] or [`Self::dropped`].
     pub fn disconnected(&mut self, now: Instant) {
         self.sink.forget_reads(now, &mut self.out);
-        self.source.forget_legs();
+        self.source.close_legs(&mut self.out);
         self.pools.values_mut().for_each(|pool| pool.registered = false);
         self.tasks.clear();
         self.out.messages.clear();
@@ -149,8 +188,13 @@ impl Engine {
 
     /// The agent has taken the pool, for the first time or again.
     pub fn add_pool(&mut self, id: PoolId, layout: Arc<Layout>, direct: bool) {
-        self.pools.insert(id, Pool { layout, direct, registered: true });
+        self.pools.insert(id, Pool { layout, direct, registered: true, refusal: None });
         self.source.add_pool(id);
+    }
+
+    /// A new agent has not taken the pool. Says whether that is news.
+    pub fn refuse_pool(&mut self, id: PoolId, error: &Error) -> bool {
+        self.pools.get_mut(&id).is_some_and(|pool| pool.refusal.replace(error.clone()).is_none())
     }
 
     pub fn remove_pool(&mut self, now: Instant, id: PoolId) {
@@ -163,6 +207,11 @@ impl Engine {
     fn pool(&self, id: PoolId) -> Result<(Pool, Welcome)> {
         let agent = self.agent()?.clone();
         let pool = self.pools.get(&id).ok_or_else(pool_closed)?;
+        if let Some(why) = &pool.refusal {
+            return Err(ErrorKind::AgentUnavailable.because(format!(
+                "the pool cannot be registered with a new agent for now: {why}"
+            )));
+        }
         ensure!(
             pool.registered,
             AgentUnavailable,

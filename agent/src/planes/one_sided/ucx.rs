@@ -37,8 +37,8 @@ fn for_libfabric(ip: IpAddr) -> Vec<(&'static str, String)> {
     }
 }
 
-/// Call this after the ports are chosen, before NIXL is loaded, and before the process has a second
-/// thread.
+/// Call this after the ports are chosen, before NIXL is loaded, and before the process has any thread but
+/// this one and the log's.
 pub(super) fn configure(transport: Transport, ip: IpAddr) {
     let libfabric = if transport == Transport::Rdma { for_libfabric(ip) } else { Vec::new() };
     // What the promises rest on. NIXL refuses a list without cuda_copy where there is a GPU.
@@ -87,7 +87,7 @@ pub(super) fn configure(transport: Transport, ip: IpAddr) {
     defaults.retain(|(name, _)| env::var_os(name).is_none());
     for (name, value) in required.into_iter().chain(defaults.into_iter().map(|(n, v)| (n, Some(v))))
     {
-        // SAFETY: the process has one thread, so nothing reads the environment meanwhile.
+        // SAFETY: the only other thread is the log's, which never reads the environment through C.
         unsafe {
             match value {
                 Some(value) => env::set_var(name, value),

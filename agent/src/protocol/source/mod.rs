@@ -54,6 +54,11 @@ impl Source {
         self.legs.len()
     }
 
+    /// The worker of each leg between rings.
+    pub fn workers(&self) -> impl Iterator<Item = WorkerId> {
+        self.legs.values().filter_map(|leg| leg.worker)
+    }
+
     pub fn handle(
         &mut self,
         link: LinkId,
@@ -167,7 +172,7 @@ impl Source {
         pools: &Pools,
         cx: &mut Context,
     ) -> Result<()> {
-        let pool = pools.wanted(open.source)?;
+        let pool = pools.wanted(open.source).map_err(|error| Pools::blame(error, link, cx))?;
         pools.check_ring(pool.ring, link, cx)?;
         if let Some(transport) = cx.ring_transport(link) {
             open.direct &= transport == Transport::Rdma;

@@ -2,15 +2,21 @@
 //! where a copy would hide the worker's death.
 #![allow(unsafe_code)]
 
+mod memory;
+
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64};
 
 use nix::libc;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+
+pub(crate) use self::memory::Withheld;
+pub use self::memory::check_inherited;
 
 const FREE: i32 = -1;
 
@@ -34,6 +40,34 @@ extern "C" fn in_child() {
         // SAFETY: the descriptor's owner is held by a reactor thread, which the child does not have,
         // so nothing here uses or closes it again.
         unsafe { libc::close(fd) };
+    }
+}
+
+/// A static that starts afresh in a forked child, which lacks the threads that held its locks.
+pub(crate) struct PerProcess<T> {
+    /// Null, or a value that is never freed, with the generation that made it.
+    latest: AtomicPtr<(u64, T)>,
+    shares: PhantomData<T>,
+}
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self { latest: AtomicPtr::new(std::ptr::null_mut()), shares: PhantomData }
+    }
+
+    pub fn get(&self) -> &T {
+        loop {
+            let (now, latest) = (generation(), self.latest.load(SeqCst));
+            // SAFETY: the pointer is null or from `Box::into_raw` below, and is never freed.
+            match unsafe { latest.as_ref() } {
+                Some((made, value)) if *made == now => return value,
+                // A thread that loses this race leaks its value, and takes the winner's.
+                _ => {
+                    let new = Box::into_raw(Box::new((now, T::default())));
+                    let _ = self.latest.compare_exchange(latest, new, SeqCst, SeqCst);
+                }
+            }
+        }
     }
 }
 
