@@ -45,8 +45,8 @@ pub fn network_lanes() -> usize {
 }
 /// Bytes of a cache in one frame on a channel.
 pub const DATA_BYTES: usize = 1 << 20;
-/// Holds that many, with what TLS adds to them.
-pub const DATA_BUFFER_BYTES: usize = DATA_BYTES + 4096;
+/// Holds that many, with what TLS adds to them and room to decrypt one record.
+pub const DATA_BUFFER_BYTES: usize = DATA_BYTES + (20 << 10);
 /// An unused channel is closed after this long.
 pub const CHANNEL_IDLE: Duration = Duration::from_secs(60);
 

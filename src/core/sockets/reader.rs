@@ -8,7 +8,7 @@ use std::io;
 use serde::de::DeserializeOwned;
 
 use super::prefix::{PREFIX_BYTES, Prefix};
-use super::records::{KEY_UPDATE_BYTES, Records, sealed_len};
+use super::records::{KEY_UPDATE_BYTES, LEAD_BYTES, Records, sealed_len};
 use super::socket::Socket;
 use crate::copy::Run;
 use crate::error::{Error, ErrorKind};
@@ -20,7 +20,7 @@ use crate::wire::frame::Head;
 /// How much is read on the chance: enough for a head and a page of 4 KiB.
 const READ_AHEAD: usize = 8 << 10;
 
-const _: () = assert!(sealed_len(DATA_BYTES) <= DATA_BUFFER_BYTES);
+const _: () = assert!(LEAD_BYTES + sealed_len(DATA_BYTES) <= DATA_BUFFER_BYTES);
 
 /// Why a connection can be read no further.
 #[derive(Debug)]
@@ -153,12 +153,13 @@ impl Reader {
     /// Takes the data, which then start `buffer`. It has [`DATA_BUFFER_BYTES`].
     pub fn take_data(&mut self, socket: &Socket, buffer: &mut [u8]) -> Result<(), Loss> {
         let Unit::Data(len) = self.next else { unreachable!("no data were announced") };
-        let wire = &mut buffer[..self.data_on_wire()];
+        let lead = if self.is_encrypted() { LEAD_BYTES } else { 0 };
+        let wire = &mut buffer[lead..][..self.data_on_wire()];
         // SAFETY: the run is a slice that is ours to write.
         unsafe {
             self.take_runs(socket, &[Run { addr: wire.as_mut_ptr() as usize, len: wire.len() }])
         }?;
-        Ok(self.records.as_mut().map_or(Ok(()), |records| records.open(wire, len))?)
+        Ok(self.records.as_mut().map_or(Ok(()), |records| records.open_down(buffer, len))?)
     }
 
     /// Takes the data as they are on the wire, straight into `runs`.

@@ -1,6 +1,8 @@
 //! TLS 1.3's record layer (RFC 8446, sections 5 and 7), which goes on from the agents' handshake as the
 //! kernel's TLS would. It is here because it works in place, where rustls would copy each byte twice.
 
+use std::ops::Range;
+
 use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::hkdf;
 
@@ -13,6 +15,8 @@ pub(super) const RECORD_BYTES: usize = 1 << 14;
 pub(super) const HEADER_BYTES: usize = 5;
 /// What follows a record's plaintext: its content type, and the tag.
 pub(super) const TRAILER_BYTES: usize = 1 + 16;
+/// Room for one record's plaintext and content type, in whole cache lines.
+pub(super) const LEAD_BYTES: usize = RECORD_BYTES + 64;
 
 /// AES-GCM is good for 2^24.5 full records under one key. The key is changed between two frames once
 /// it has had half of 2^24.
@@ -125,25 +129,48 @@ impl Records {
         self.open_as(APPLICATION_DATA, wire, len)
     }
 
+    /// The same for a unit that lies [`LEAD_BYTES`] into `buffer`. Each record is then decrypted straight
+    /// to its place, which saves a copy.
+    pub fn open_down(&mut self, buffer: &mut [u8], len: usize) -> Result<()> {
+        self.each_record(APPLICATION_DATA, len, |key, nonce, header, (plain, sealed)| {
+            let (below, wire) = buffer.split_at_mut(LEAD_BYTES + sealed.start);
+            let (text, tag) = wire[..sealed.len()].strip_prefix(&header)?.split_at(plain.len() + 1);
+            let into = &mut below[plain.start..=plain.end];
+            key.open_separate_gather(nonce, Aad::from(header), text, tag, into).ok()?;
+            into.last().copied()
+        })
+    }
+
     fn open_as(&mut self, content_type: u8, wire: &mut [u8], len: usize) -> Result<()> {
-        let damaged = || ErrorKind::Corrupt.because(DAMAGED);
+        self.each_record(content_type, len, |key, nonce, header, (plain, sealed)| {
+            wire[sealed.start..].strip_prefix(&header)?;
+            // The plaintext is moved down, which closes the gaps between records.
+            let text = sealed.start + HEADER_BYTES - plain.start..;
+            let place = &mut wire[plain.start..sealed.end];
+            key.open_within(nonce, Aad::from(header), place, text).ok()?.last().copied()
+        })
+    }
+
+    /// Has `open` decrypt each record of a unit, and return its content type.
+    fn each_record(
+        &mut self,
+        content_type: u8,
+        len: usize,
+        mut open: impl FnMut(&LessSafeKey, Nonce, [u8; HEADER_BYTES], Places) -> Option<u8>,
+    ) -> Result<()> {
         for start in (0..len).step_by(RECORD_BYTES) {
-            let (header, at) = (header(RECORD_BYTES.min(len - start)), sealed_len(start));
-            let end = sealed_len(len.min(start + RECORD_BYTES));
-            if !wire[at..].starts_with(&header) {
-                return Err(damaged());
-            }
-            // The plaintext moves down as it is decrypted, which closes the gaps between records.
-            let (nonce, ciphertext) = (self.next_nonce(), at + HEADER_BYTES - start..);
-            let opened =
-                self.key.open_within(nonce, Aad::from(header), &mut wire[start..end], ciphertext);
-            if opened.map_err(|_| damaged())?.last() != Some(&content_type) {
-                return Err(damaged());
+            let (end, nonce) = (len.min(start + RECORD_BYTES), self.next_nonce());
+            let places = (start..end, sealed_len(start)..sealed_len(end));
+            if open(&self.key, nonce, header(end - start), places) != Some(content_type) {
+                return Err(ErrorKind::Corrupt.because(DAMAGED));
             }
         }
         Ok(())
     }
 }
+
+/// Where a record lies in its unit, as plaintext and sealed.
+type Places = (Range<usize>, Range<usize>);
 
 fn algorithms(cipher: Cipher) -> (&'static aead::Algorithm, hkdf::Algorithm) {
     match cipher {
