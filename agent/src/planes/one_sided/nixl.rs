@@ -116,6 +116,17 @@ impl Nixl {
         Ok(Self { device: device.into(), agent, target, connection, peers, fabric: None })
     }
 
+    /// One that only writes, and has no progress thread. Such a thread would spin on UCX's lock for as
+    /// long as a search for an absent peer holds it.
+    pub fn start_writer(device: &str, transport: Transport) -> anyhow::Result<Self> {
+        if setup::is_fabric(device) {
+            return Self::start(device, transport);
+        }
+        let agent = start_agent(device, false)?;
+        let (target, connection, peers) = (agent.clone(), Vec::new(), HashMap::new());
+        Ok(Self { device: device.into(), agent, target, connection, peers, fabric: None })
+    }
+
     /// The same agents, for another thread to register memory with. It knows no peers.
     pub fn share(&self) -> Self {
         let (agent, target) = (self.agent.clone(), self.target.clone());

@@ -99,7 +99,7 @@ pub(super) fn run(
 }
 
 fn start(device: &str, transport: Transport) -> Result<(Nixl, Buffer)> {
-    let nixl = Nixl::start(device, transport)
+    let nixl = Nixl::start_writer(device, transport)
         .map_err(|error| ErrorKind::Transport.because(format!("{error:#}")))?;
     let from = page(&nixl, false)?;
     Ok((nixl, from))
