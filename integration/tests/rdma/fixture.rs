@@ -11,9 +11,12 @@ use std::time::Duration;
 use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS};
 use kvferry_integration::{
     Agent, AgentCommand, Geometry, Identity, Memory, Node, Offer, OfferArgs, Pool, Process, Pull,
-    Pulled, Sequence, Worker,
+    PullArgs, Pulled, Sequence, Worker,
 };
 use parking_lot::Mutex;
+
+/// A lease or a timeout. An emulated guest moves a few MB a second, and can outlast the defaults.
+const LONG: Duration = Duration::from_secs(600);
 
 /// Prefill's node, then decode's. Each one's folder is removed when this process ends.
 pub static NODES: LazyLock<[Node; 2]> = LazyLock::new(|| {
@@ -106,10 +109,9 @@ impl Pair {
         let (sent, received) = sequences(&self.source, &self.sink);
         self.source.fill(&sent);
         self.sink.write_canaries(&received.blocks);
-        let lease = Some(Duration::from_secs(600));
-        let args = OfferArgs { streamed: true, lease, ..OfferArgs::default() };
+        let args = OfferArgs { streamed: true, lease: Some(LONG), ..OfferArgs::default() };
         let offer = self.source.offer_with(&sent, args).unwrap();
-        let pull = self.sink.pull([&offer.ticket], &received);
+        let pull = pull_patiently(&self.sink, &offer, &received);
         offer.advance(None, Some(3));
         pull.wait_layers(1).unwrap();
         (offer, pull, received)
@@ -241,12 +243,19 @@ pub fn sequences(source: &Pool, sink: &Pool) -> (Sequence, Sequence) {
 pub fn assert_moves(source: &Pool, sink: &Pool, path: &str) -> Pulled {
     let (sent, received) = sequences(source, sink);
     sink.write_canaries(&received.blocks);
-    let offer = source.fill_and_offer(&sent);
-    let pulled = sink.pull([&offer.ticket], &received).wait().unwrap();
+    source.fill(&sent);
+    let args = OfferArgs { lease: Some(LONG), ..OfferArgs::default() };
+    let offer = source.offer_with(&sent, args).unwrap();
+    let pulled = pull_patiently(sink, &offer, &received).wait().unwrap();
     assert_eq!((&*pulled.path, &*pulled.transport), (path, "rdma"));
     sink.assert_holds_only(&received);
     assert_eq!(offer.wait(), "released");
     pulled
+}
+
+fn pull_patiently(sink: &Pool, offer: &Offer, into: &Sequence) -> Pull {
+    let args = PullArgs { timeout: Some(LONG), ..PullArgs::default() };
+    sink.pull_with([&offer.ticket], &into.blocks, args).unwrap()
 }
 
 /// Repeats a scenario that has to win a race against the product's timeouts, until it does. It asserts
