@@ -112,7 +112,7 @@ fn pools_register_again_with_hardly_a_descriptor_to_spare(route: &'static str) {
         Geometry { memory: Memory::Shareable, direct: true, blocks: 1, ..Geometry::default() };
     let worker = pair.source.worker.clone();
     let pools: Vec<Pool> = (0..32).map(|_| worker.register(&direct)).collect();
-    let (node, files) = (pair.prefill().node().clone(), worker.usage().descriptors as u64);
+    let (node, files) = (pair.prefill().node().clone(), worker.usage().descriptors);
     let _short = Shortage::of(&node, worker.pid(), "nofile", files + 12);
     pair.agents[0].restart();
     pools.iter().chain([&pair.source]).for_each(Pool::wait_registered);
