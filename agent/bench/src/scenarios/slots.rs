@@ -28,7 +28,8 @@ pub fn slots(lab: &Lab) -> Result<Vec<Figure>> {
         _ => TransportChoice::Tcp,
     };
     let mut figures = Vec::new();
-    for (fill, name) in [(TINY, "256 B slots"), (WRITTEN, "16 KiB slots through NIXL")] {
+    let kinds = [(TINY, SLOTS, "256 B slots"), (WRITTEN, SLOTS / 8, "16 KiB slots through NIXL")];
+    for (fill, count, name) in kinds {
         let lab = Lab { fill_bytes: Some(fill), path: PathChoice::Staged, ..lab.clone() };
         let pair = lab.pair_over(1024 * MIB, transport)?;
         let times = |member: &Member| member.worker.site.thread_times(&member.agent);
@@ -51,9 +52,9 @@ pub fn slots(lab: &Lab) -> Result<Vec<Figure>> {
                 [0, 1, 2, 3].map(|index| median(rounds.iter().map(|round| round[index]))),
             )
         };
-        let [seconds, source, sink, front] = measure(SLOTS)?;
+        let [seconds, source, sink, front] = measure(count)?;
         let rate = |what: &str, seconds: f64, unit| {
-            Figure::new(format!("{name}{what}"), SLOTS as f64 / seconds, unit)
+            Figure::new(format!("{name}{what}"), count as f64 / seconds, unit)
         };
         figures.push(rate("", seconds, "a second"));
         figures.push(rate(", the source's card thread", source, "a CPU second"));
@@ -63,6 +64,12 @@ pub fn slots(lab: &Lab) -> Result<Vec<Figure>> {
             figures.extend(super::both(
                 super::microseconds("front thread, for a pull of 2,048 slots", few),
                 super::microseconds("front thread, for a pull of 32,768 slots", front),
+            ));
+            // Its timers run however few slots move, so its time grows with a pull's.
+            figures.push(Figure::new(
+                "front thread, share of a core",
+                100.0 * front / seconds,
+                "%",
             ));
         }
     }
