@@ -15,8 +15,6 @@ const WRITES_REMEMBERED: f64 = 16.0;
 const GREAT_CHANGE: f64 = 1.5;
 /// Slots that are being gathered, written and scattered, however short the round trip is.
 const SLOTS_AT_WORK: f64 = 3.0;
-/// What a slot spends waiting for threads to wake, however fast it is copied: six times, in a virtual machine.
-const WAKE_UPS: Duration = Duration::from_micros(300);
 /// Slots are counted over at least this long.
 const SHORTEST_COUNT: Duration = Duration::from_millis(1);
 
@@ -112,7 +110,7 @@ impl Pace {
     /// and one for its report and its credit. While the slots are too few, this asks for more than
     /// there are, so they grow until the rate stops growing.
     pub fn segments(&self) -> u32 {
-        let away = self.slots_a_second * (2 * self.round_trip() + WAKE_UPS).as_secs_f64();
+        let away = self.slots_a_second * 2.0 * self.round_trip().as_secs_f64();
         let segments = ((away + SLOTS_AT_WORK) / SEGMENT_SLOTS as f64).ceil() as u32;
         segments.clamp(1, limits::SEGMENTS_PER_LANE)
     }
