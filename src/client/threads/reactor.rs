@@ -24,10 +24,6 @@ const RECONNECT: Duration = Duration::from_millis(100);
 /// How long a closing client tries to hand its last releases to an agent that reads slowly.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// How long the queues are watched after a request. The next is often about to come, and waking this
-/// thread would cost the card's thread more than all else that it does for a slot.
-const WATCH: Duration = Duration::from_micros(100);
-
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
     while !state.closed {
@@ -123,7 +119,6 @@ impl<'a> Connection<'a> {
 
     /// Returns why the connection ended.
     fn serve(&mut self, state: &mut Guard<'_>) -> Error {
-        let mut watch_until = Instant::now();
         loop {
             // The queues come first, so that what was sent earlier on the socket has arrived too.
             let queued = state.queues.receive(&mut self.queued);
@@ -144,9 +139,6 @@ impl<'a> Connection<'a> {
             };
             if let Err(error) = self.dispatch(state).and(queued) {
                 self.leave(state, error);
-            }
-            if !self.queued.is_empty() {
-                watch_until = Instant::now() + WATCH;
             }
             for message in self.queued.drain(..) {
                 state.remap_for(&message);
@@ -170,9 +162,7 @@ impl<'a> Connection<'a> {
             {
                 return error.clone();
             }
-            if !more && !busy && Instant::now() < watch_until {
-                MutexGuard::unlocked(state, std::thread::yield_now);
-            } else if !more && !busy {
+            if !more && !busy {
                 let interest = if backlog {
                     PollFlags::POLLIN | PollFlags::POLLOUT
                 } else {
