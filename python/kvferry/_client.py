@@ -218,7 +218,8 @@ class Pool:
             skip_tokens: Leaves this many first tokens as they are.
             timeout: Seconds after which the pull fails.
             stream: The stream that last used the blocks, or an event recorded after that use.
-            priority: From -128 to 127. A source serves higher ones first.
+            priority: From -128 to 127. A source serves higher ones first, and equal
+                ones in order of arrival, except that a much shorter pull passes a long one.
         """
         native = self._native.pull(
             check.tickets(tickets),

@@ -158,7 +158,8 @@ impl PullOptions {
         Self { timeout, ..self }
     }
 
-    /// A source sends to pulls of a higher priority first, and to equal ones in turn. The default is 0.
+    /// A source sends to pulls of a higher priority first, and to equal ones in order of arrival,
+    /// except that a much shorter pull passes a long one. The default is 0.
     pub fn priority(self, priority: i8) -> Self {
         Self { priority, ..self }
     }

@@ -13,6 +13,7 @@ pub mod fork;
 pub mod geometry;
 pub mod limits;
 pub mod log;
+pub mod order;
 pub mod queue;
 pub mod sockets;
 pub mod storage;

@@ -81,6 +81,12 @@ fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
         size(status.ring_bytes),
     );
     text.extend(status.stepped_down.iter().map(|step| step_down("this agent", step)));
+    if status.queued_legs > 0 {
+        let Status { queued_legs, longest_wait_seconds, .. } = status;
+        text += &format!(
+            "queue: {queued_legs} legs wait to be sent, the first for {longest_wait_seconds:.1} s\n"
+        );
+    }
     if status.stranded_bytes > 0 {
         let stranded = size(status.stranded_bytes);
         text +=

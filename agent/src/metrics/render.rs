@@ -2,7 +2,7 @@
 
 use kvferry::ErrorKind;
 use prometheus_client::encoding::prometheus_text::encode;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
@@ -17,6 +17,7 @@ type Labels = Vec<(&'static str, String)>;
 pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     let mut registry = Registry::with_prefix("kvferry");
     gauges(&mut registry, status);
+    queue(&mut registry, status);
     rings(&mut registry, status);
     counters(&mut registry, tally);
     transports(&mut registry, status, tally);
@@ -26,8 +27,7 @@ pub(super) fn render(Snapshot { status, tally }: &Snapshot) -> String {
     registry.register("pull_seconds", help, tally.pull_seconds.clone());
     let help = "Time that a slot spent in gather, wire or scatter, or that a pull's leg was open";
     registry.register("stage_seconds", help, tally.stages.clone());
-    let dropped =
-        prometheus_client::metrics::counter::ConstCounter::new(kvferry_core::log::dropped());
+    let dropped = ConstCounter::new(kvferry_core::log::dropped());
     registry.register("log_dropped_lines", "Lines of the log that could not be written", dropped);
     let mut text = String::new();
     encode(&mut text, &registry).expect("a string takes any write");
@@ -48,6 +48,7 @@ fn gauges(registry: &mut Registry, status: &Status) {
         ("open_offers", status.offers, "Offers that hold blocks"),
         ("open_pulls", status.pulls, "Pulls that hold blocks"),
         ("held_blocks", status.held_blocks, "Blocks that open offers and pulls hold"),
+        ("queued_legs", status.queued_legs, "Legs that wait for their first turn to be sent"),
         ("ring_bytes", status.ring_bytes, "Memory in rings"),
         ("device_bytes", status.device_bytes, "The part of that memory which is on GPUs"),
         ("slots_in_use", status.slots_in_use, "Slots being gathered, sent or scattered"),
@@ -64,6 +65,13 @@ fn gauges(registry: &mut Registry, status: &Status) {
         // Workers report some of these, so they can be absurd.
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
     }
+}
+
+fn queue(registry: &mut Registry, status: &Status) {
+    let help = "How long the first of the queued legs has waited";
+    registry.register("longest_wait_seconds", help, ConstGauge::new(status.longest_wait_seconds));
+    let help = "Time that legs have waited for their first turn to be sent";
+    registry.register("waited_seconds", help, ConstCounter::new(status.waited_seconds));
 }
 
 fn rings(registry: &mut Registry, status: &Status) {

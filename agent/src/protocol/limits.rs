@@ -52,6 +52,8 @@ pub const PAUSE: Duration = Duration::from_secs(1);
 pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 /// A busy lane keeps a recalled segment this long, so that taking turns costs little of its time.
 pub const LOAN_TURN: Duration = Duration::from_millis(20);
+/// A healthy worker fills a slot, and a healthy rail ends a write, well within this. Others are not waited for.
+pub const PROMPT: Duration = Duration::from_millis(200);
 /// A write that takes this long has lost its data path, although the control connection lives.
 pub const WRITE_STALL: Duration = Duration::from_secs(15);
 /// A worker that takes this long to fill a slot is stuck, although its heartbeats come.

@@ -1,9 +1,10 @@
 //! The local workers: their messages, their memory and their departure.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::limits::SILENCE;
+use kvferry_core::order::Backlog;
 use kvferry_core::wire::PoolId;
 use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
@@ -15,6 +16,8 @@ use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
 pub(super) struct Worker {
     pub pid: Option<u32>,
     pub holding: Holding,
+    /// Of the legs on its channels. Ended waits are in the agent's own sum, which outlives it.
+    pub backlog: Backlog,
     state: WorkerState,
     pub heard: Instant,
     /// When nothing last waited for it.
@@ -66,6 +69,7 @@ impl Core {
         let worker = Worker {
             pid,
             holding: Holding::default(),
+            backlog: Backlog::default(),
             state: WorkerState::Visiting,
             heard: now,
             spared: now,
@@ -125,6 +129,10 @@ impl Core {
         match message {
             ToAgent::Heartbeat | ToAgent::Status | ToAgent::Remap { .. } => {}
             ToAgent::Holding(holding) => worker.holding = holding,
+            ToAgent::Backlog(backlog) => {
+                source.channels.waited = source.channels.waited.saturating_add(backlog.waited);
+                worker.backlog = Backlog { waited: Duration::ZERO, ..backlog };
+            }
             ToAgent::Draining => worker.draining = true,
             ToAgent::PullEnded(outcome) => cx.act(Action::Measured(Measure::PullEnded(outcome))),
             ToAgent::OfferEnded(end) => cx.act(Action::Measured(Measure::OfferEnded(end))),

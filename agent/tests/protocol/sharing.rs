@@ -1,8 +1,11 @@
 //! Which leg gets the next slot, and which lane the next segment.
 
+use std::time::Duration;
+
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
-use kvferry_agent::protocol::{Action, limits};
+use kvferry_agent::protocol::{Action, LinkId, limits};
 use kvferry_core::limits::{DEVICE_SEGMENTS, HOST_SEND_SLOTS};
+use kvferry_core::order::Backlog;
 use kvferry_core::wire::local::ToAgent;
 use kvferry_core::wire::{LegId, PoolId, SegmentId};
 
@@ -30,8 +33,66 @@ fn a_higher_priority_is_sent_first() {
 }
 
 #[test]
-fn equal_priorities_take_turns_so_a_small_pull_passes_a_large_one() {
-    assert_eq!(order(&[(0, 5), (0, 1), (0, 2)]), [0, 1, 2, 0, 2, 0, 0, 0]);
+fn equal_priorities_go_in_order_of_arrival_but_a_small_pull_passes_a_large_one() {
+    assert_eq!(order(&[(0, 3), (0, 2), (0, 3)]), [0, 0, 0, 1, 1, 2, 2, 2]);
+    assert_eq!(order(&[(0, 6), (0, 1), (0, 1)]), [1, 0, 2, 0, 0, 0, 0, 0]);
+}
+
+/// Two workers that each have a long leg for one peer, whose rail writes a slot in 100 ms.
+fn slow_rail() -> (Rig, LinkId, [Worker; 2]) {
+    let mut rig = Rig::new();
+    let (workers, link) = ([rig.worker(), rig.worker()], rig.sink());
+    rig.sink_says(link, loan(workers[0].pool, 9, 1));
+    rig.serve(link, workers[0], 9, 0, 1);
+    let slot = rig.fills(workers[0])[0].1;
+    rig.says(workers[0], ToAgent::Filled { slot, chunk: Some(chunk(SLOT)) });
+    rig.wait(Duration::from_millis(100));
+    rig.core.written(rig.now, link, slot, Ok(()));
+    rig.settle();
+    rig.actions.clear();
+    (1..).zip(workers).for_each(|(ring, worker)| _ = rig.serve(link, worker, ring, 0, 6));
+    (1..).zip(workers).for_each(|(ring, it)| rig.sink_says(link, loan(it.pool, ring, 4)));
+    (rig, link, workers)
+}
+
+#[test]
+fn the_order_holds_across_workers_that_share_a_slow_rail() {
+    let (mut rig, link, [first, second]) = slow_rail();
+    let mut filling = rig.fills(first);
+    for _ in 2..6 {
+        assert_eq!((filling.len(), rig.fills(second)), (2, vec![]));
+        let slot = rig.send(first, filling.remove(0).1);
+        rig.sink_says(link, ToSource::Credit { slot });
+        filling.extend(rig.fills(first));
+    }
+    rig.send(first, filling[0].1);
+    assert!(!rig.fills(second).is_empty());
+}
+
+#[test]
+fn a_worker_that_fills_no_slot_does_not_keep_the_rail_from_the_next() {
+    let (mut rig, _, [_, second]) = slow_rail();
+    rig.wait(3 * limits::TICK);
+    assert!(!rig.fills(second).is_empty());
+}
+
+#[test]
+fn status_has_the_queue_of_rings_and_channels_together() {
+    let mut rig = Rig::new();
+    let (worker, link, second) = (rig.worker(), rig.sink(), Duration::from_secs(1));
+    let queue = |rig: &Rig| {
+        let status = rig.core.status();
+        (status.queued_legs, status.longest_wait_seconds, status.waited_seconds)
+    };
+    (0..3).for_each(|_| _ = rig.serve(link, worker, 1, 0, 2));
+    rig.wait(second);
+    assert_eq!(queue(&rig), (3, 1.0, 0.0));
+    rig.sink_says(link, loan(worker.pool, 1, 1));
+    rig.says(worker, ToAgent::Backlog(Backlog { legs: 5, longest: 2 * second, waited: second }));
+    assert_eq!(queue(&rig), (7, 2.0, 2.0));
+    rig.core.worker_gone(rig.now, worker.id);
+    rig.settle();
+    assert_eq!(queue(&rig), (0, 0.0, 4.0));
 }
 
 #[test]

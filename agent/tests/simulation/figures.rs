@@ -16,7 +16,7 @@ use crate::world::World;
 
 /// 400 Gb/s, in bytes a microsecond.
 const RATE: f64 = 50_000.0;
-const TOKEN_BYTES: usize = 128 * SCALE;
+pub const TOKEN_BYTES: usize = 128 * SCALE;
 /// Tokens that make 768 MiB, and an eighth of that.
 const LONG: usize = 3072;
 const SHORT: usize = LONG / 8;
@@ -27,6 +27,10 @@ const SINK: usize = 1;
 #[derive(Default)]
 pub struct Log {
     pub tokens: usize,
+    /// How many further requests a pool has room for.
+    pub spare: usize,
+    /// When each pull has succeeded.
+    pub ends: Vec<Micros>,
     pub began: Micros,
     pub ended: Option<Micros>,
     pub front_events: u64,
@@ -70,7 +74,7 @@ impl Log {
     }
 }
 
-fn fabric(cards: usize, near: usize) -> Fabric {
+pub fn fabric(cards: usize, near: usize) -> Fabric {
     let mut fabric = Fabric::default();
     (fabric.switches, fabric.near) = (vec![(0..cards).collect(); 2], [near; 2]);
     (fabric.rate, fabric.distance) = (RATE, 2);

@@ -12,6 +12,7 @@ mod figures;
 mod gpu;
 mod memory;
 mod network;
+mod overload;
 mod queues;
 mod requests;
 mod scale;

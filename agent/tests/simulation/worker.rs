@@ -117,7 +117,7 @@ fn lost() -> Error {
 impl World {
     pub fn start_worker(&mut self, seat: Seat) {
         let (worker, ranks) = (self.workers.len(), self.models[seat.model].len());
-        let tokens = self.log.as_ref().map_or(POOL_TOKENS, |log| log.tokens);
+        let tokens = self.log.as_ref().map_or(POOL_TOKENS, |log| log.tokens * (1 + log.spare));
         // Neither the first release nor the direct path has failover.
         let (drawn, striped) = (self.log.is_none(), self.weather.cards_only);
         let new = Worker {

@@ -26,6 +26,7 @@ mod limits;
 mod logs;
 mod networking;
 mod operating;
+mod overload;
 mod pauses;
 mod rails;
 mod recovery;

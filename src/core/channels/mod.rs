@@ -149,7 +149,7 @@ impl Channels {
                     self.offering.reply(leg, reply)
                 }
                 ToAgent::Ready { leg, bytes } if Offering::owns(leg) => {
-                    self.offering.ready(leg, bytes)
+                    self.offering.ready(now, leg, bytes)
                 }
                 ToAgent::Refuse { leg, error } if Offering::owns(leg) => {
                     self.offering.refuse(now, leg, error)
@@ -182,6 +182,7 @@ impl Channels {
             self.close(now, id, error, engine);
         }
         self.report();
+        self.to_agent.extend(self.offering.report(now).map(ToAgent::Backlog));
     }
 
     /// The agent is gone, and the engine has ended every leg.
@@ -220,10 +221,16 @@ impl Channels {
         self.offering.stirred.pop_first()
     }
 
-    /// For an offering channel: whether it has messages to send, and the priority of its next data.
-    pub fn due(&self, id: ChannelId) -> (bool, Option<i8>) {
+    /// For an offering channel: whether it has messages to send, and whether it has data.
+    pub fn due(&self, id: ChannelId) -> (bool, bool) {
         let end = self.offering.ends.get(&id);
-        end.map_or((false, None), |end| (!end.channel.unsent.is_empty(), end.priority()))
+        end.map_or((false, false), |end| (!end.channel.unsent.is_empty(), !end.line.is_empty()))
+    }
+
+    /// Says which of the offering channels whose connections have room send their data now. One that
+    /// has no room is not waited for, so a slow or frozen peer holds up no other.
+    pub fn foremost(&self, free: &[ChannelId]) -> impl Fn(ChannelId) -> bool {
+        self.offering.foremost(free)
     }
 
     /// The messages for the channel's next frame.

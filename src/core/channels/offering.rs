@@ -8,6 +8,7 @@ use super::channel::Channel;
 use crate::engine::{Engine, Job};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::limits::OPEN_TRANSFERS;
+use crate::order::{self, Backlog, Line, Place, Waits};
 use crate::wire::frame::{Data, Message};
 use crate::wire::leg::Payload;
 use crate::wire::local::{Chunk, Open, ToWorker};
@@ -22,15 +23,15 @@ const PARTS: u64 = 8;
 /// Below this, a part costs more in system calls than it saves by overlapping.
 const SMALLEST_PART: usize = 128 << 10;
 
-/// The highest priority goes first, and within it the leg that has waited longest.
-type Turn = (Reverse<i8>, u64, LegId);
-
 #[derive(Debug, Default)]
 pub(super) struct Offering {
     pub ends: BTreeMap<ChannelId, End>,
     legs: BTreeMap<LegId, Leg>,
-    /// Counts both legs and turns.
-    clock: u64,
+    /// How many legs it has ever had.
+    opened: u64,
+    waits: Waits,
+    /// What the agent was last told of them.
+    reported: Backlog,
     /// Channels that have been given something to send.
     pub stirred: BTreeSet<ChannelId>,
 }
@@ -42,7 +43,7 @@ pub(super) struct End {
     /// The engine's name for each leg, by the pulling worker's.
     names: BTreeMap<LegId, LegId>,
     /// The legs that have bytes to send.
-    queue: BTreeSet<Turn>,
+    pub line: Line,
 }
 
 #[derive(Debug)]
@@ -55,24 +56,17 @@ struct Leg {
     /// Payload bytes, counted from the leg's start.
     ready: u64,
     gathered: u64,
-    turn: Option<Turn>,
-}
-
-impl End {
-    /// The priority of the leg that sends next.
-    pub fn priority(&self) -> Option<i8> {
-        self.queue.first().map(|turn| turn.0.0)
-    }
+    place: Option<Place>,
 }
 
 impl Offering {
     pub fn add(&mut self, id: ChannelId, pool: PoolId, channel: Channel) {
-        self.ends.insert(id, End { channel, pool, names: BTreeMap::new(), queue: BTreeSet::new() });
+        self.ends.insert(id, End { channel, pool, names: BTreeMap::new(), line: Line::default() });
     }
 
     /// A gather that is still running must not find another leg under its name.
     pub fn emptied(&self) -> Self {
-        Self { clock: self.clock, ..Self::default() }
+        Self { opened: self.opened, ..Self::default() }
     }
 
     pub fn owns(leg: LegId) -> bool {
@@ -98,8 +92,8 @@ impl Offering {
                 // An honest client has no more pulls than this, and reads the answers to them.
                 let crowded = end.names.len().max(end.channel.unsent.len() / 4) >= OPEN_TRANSFERS;
                 ensure!(!crowded, Limit, "the limit is {OPEN_TRANSFERS} open pulls on one channel");
-                self.clock += 1;
-                let id = LegId(FIRST_LEG + self.clock);
+                self.opened += 1;
+                let id = LegId(FIRST_LEG + self.opened);
                 end.names.insert(theirs, id);
                 (end.channel.legs, end.channel.used) = (end.channel.legs + 1, now);
                 let (priority, started) = (open.priority, open.eager);
@@ -111,7 +105,7 @@ impl Offering {
                     reply: None,
                     ready: 0,
                     gathered: 0,
-                    turn: None,
+                    place: None,
                 };
                 self.legs.insert(id, leg);
                 engine
@@ -122,7 +116,7 @@ impl Offering {
                     .get(&leg)
                     .copied()
                     .into_iter()
-                    .for_each(|id| self.update(id, |leg| leg.started = true));
+                    .for_each(|id| self.update(now, id, |leg| leg.started = true));
             }
             Message::Close { leg } => {
                 if let Some(id) = end.names.get(&leg).copied() {
@@ -144,8 +138,8 @@ impl Offering {
         }
     }
 
-    pub fn ready(&mut self, id: LegId, bytes: u64) {
-        self.update(id, |leg| leg.ready = bytes);
+    pub fn ready(&mut self, now: Instant, id: LegId, bytes: u64) {
+        self.update(now, id, |leg| leg.ready = bytes);
     }
 
     pub fn refuse(&mut self, now: Instant, id: LegId, error: Error) {
@@ -167,19 +161,44 @@ impl Offering {
         engine: &mut Engine,
     ) -> Option<(LegId, Job)> {
         loop {
-            let queue = &mut self.ends.get_mut(&channel)?.queue;
-            let ((.., id), alone) = (queue.pop_first()?, queue.is_empty());
-            let leg = self.legs.get_mut(&id).expect("a leg outlives its turn");
+            let line = &mut self.ends.get_mut(&channel)?.line;
+            let turn = order::next([((), &*line)])?;
+            let (id, alone) = (turn.leg, line.len() == 1);
+            let leg = self.legs.get_mut(&id).expect("a leg outlives its place");
             // A short leg goes in several parts, so that its two ends overlap. Other legs do that too.
             let part =
                 if alone { ((leg.ready / PARTS) as usize).max(SMALLEST_PART) } else { capacity };
-            let job = engine.gather(now, id, part.min(capacity));
-            leg.turn = None;
-            // With no job, the offer has ended, and the refusal is on its way.
-            let Some(job) = job else { continue };
-            self.update(id, |leg| leg.gathered += job.payload() as u64);
+            let Some(job) = engine.gather(now, id, part.min(capacity)) else {
+                // The offer has ended, and the refusal is on its way.
+                leg.place.take().into_iter().for_each(|place| line.remove(place));
+                continue;
+            };
+            line.charge(turn.passes, job.payload());
+            self.update(now, id, |leg| leg.gathered += job.payload() as u64);
             return Some((id, job));
         }
+    }
+
+    /// Of the channels whose connections have room, those that send a frame each now: the one with the
+    /// first leg, and those with a leg that may pass it or is too short to hold it up.
+    pub fn foremost(&self, free: &[ChannelId]) -> impl Fn(ChannelId) -> bool {
+        let first = free.iter().filter_map(|id| self.ends.get(id)?.line.first()).min();
+        move |id| {
+            let Some((first, End { line, .. })) = first.zip(self.ends.get(&id)) else {
+                return false;
+            };
+            let slight =
+                |it: Place| it.priority == first.priority && it.left <= SMALLEST_PART as u64;
+            line.first() == Some(first)
+                || line.shortest().is_some_and(|it| it.may_pass(&first) || slight(it))
+        }
+    }
+
+    /// What waits now, and what has waited since the last report. `None` if there is nothing new.
+    pub fn report(&mut self, now: Instant) -> Option<Backlog> {
+        let backlog = self.waits.backlog(now);
+        let last = std::mem::replace(&mut self.reported, backlog);
+        (backlog != last).then(|| Backlog { waited: backlog.waited - last.waited, ..backlog })
     }
 
     /// What announces the gathered bytes, unless the leg has been closed meanwhile.
@@ -192,6 +211,7 @@ impl Offering {
     pub fn remove(&mut self, now: Instant, channel: ChannelId, engine: &mut Engine) {
         for id in self.ends.remove(&channel).into_iter().flat_map(|end| end.names.into_values()) {
             self.legs.remove(&id);
+            self.waits.set(now, id, false);
             engine.handle(now, ToWorker::Close { leg: id });
         }
     }
@@ -202,25 +222,28 @@ impl Offering {
         Some((leg, end))
     }
 
-    /// Changes a leg, and queues it if it now has bytes to send.
-    fn update(&mut self, id: LegId, change: impl FnOnce(&mut Leg)) {
-        self.clock += 1;
-        let clock = self.clock;
+    /// Changes a leg, and gives it a place in its line if it now has bytes to send.
+    fn update(&mut self, now: Instant, id: LegId, change: impl FnOnce(&mut Leg)) {
         let Some((leg, end)) = self.leg(id) else { return };
         change(leg);
-        if leg.started && leg.gathered < leg.ready && leg.turn.is_none() {
-            end.queue.insert(*leg.turn.insert((Reverse(leg.priority), clock, id)));
-            let channel = leg.channel;
+        leg.place.take().into_iter().for_each(|place| end.line.remove(place));
+        let (left, channel) = (leg.ready.saturating_sub(leg.gathered), leg.channel);
+        let (wants, untouched) = (leg.started && left > 0, leg.gathered == 0);
+        if wants {
+            let place = Place { priority: Reverse(leg.priority), leg: id, left };
+            end.line.insert(*leg.place.insert(place));
             self.stirred.insert(channel);
         }
+        self.waits.set(now, id, wants && untouched);
     }
 
     fn forget(&mut self, now: Instant, id: LegId) {
         if let Some((leg, end)) = self.leg(id) {
             end.names.remove(&leg.theirs);
-            leg.turn.inspect(|turn| _ = end.queue.remove(turn));
+            leg.place.into_iter().for_each(|place| end.line.remove(place));
             (end.channel.legs, end.channel.used) = (end.channel.legs - 1, now);
         }
         self.legs.remove(&id);
+        self.waits.set(now, id, false);
     }
 }

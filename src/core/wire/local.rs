@@ -11,6 +11,7 @@ use super::leg::Payload;
 use super::{ChannelId, LegId, OfferEnd, PoolId, RequestId, SegmentId};
 use crate::error::{Error, ErrorKind};
 pub use crate::geometry::Run;
+use crate::order::Backlog;
 
 /// How two agents move bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -143,6 +144,8 @@ pub enum ToAgent {
     Remap {
         segment: SegmentId,
     },
+    /// The legs that wait on the worker's channels. `waited` counts from its last such message.
+    Backlog(Backlog),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

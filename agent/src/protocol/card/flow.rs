@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use kvferry_core::limits::SMALLEST_SLOT_BYTES;
+use kvferry_core::order::Place;
 use kvferry_core::wire::LegId;
 
 use crate::protocol::ids::RingId;
@@ -14,9 +15,6 @@ const PARTS: u64 = 16;
 const SMALLEST_PART: usize = 512 << 10;
 /// Slots are set larger than this only where each costs much whatever it holds.
 const LARGEST_SPLIT_SLOT: usize = 8 << 20;
-
-/// The highest priority goes first, and within it the leg that has waited longest.
-pub(super) type Turn = (Reverse<i8>, u64, LegId);
 
 /// How much of a leg is still to be sent. The cards of a striped leg do not divide it beforehand: each
 /// asks the worker for its next bytes whenever it has room, and so takes as much as it can deliver.
@@ -36,7 +34,8 @@ pub(crate) struct Flow {
     pub(super) assigned: u64,
     /// Whether the worker has left a slot unused since it last said what is ready.
     pub(super) dry: bool,
-    pub(super) turn: Option<Turn>,
+    /// Its place in its lane's line.
+    pub(super) place: Option<Place>,
 }
 
 /// Where a flow stands among those of its leg.
@@ -55,9 +54,9 @@ impl Share {
 
 impl Flow {
     pub fn new(lane: LaneId, ring: RingId, theirs: LegId, priority: i8) -> Self {
-        let (started, share, ready, assigned, dry, turn) =
+        let (started, share, ready, assigned, dry, place) =
             (false, Share::WHOLE, None, 0, false, None);
-        Self { lane, ring, theirs, priority, started, share, ready, assigned, dry, turn }
+        Self { lane, ring, theirs, priority, started, share, ready, assigned, dry, place }
     }
 
     /// The worker has this many bytes to send, counted from the leg's start.
@@ -66,10 +65,16 @@ impl Flow {
         self.ready = bytes;
     }
 
-    /// A short leg leaves the slower rails alone.
-    pub(super) fn wants_slot(&self) -> bool {
+    /// `None` unless it wants a slot. A short leg leaves the slower rails alone.
+    pub(super) fn due_place(&self, leg: LegId) -> Option<Place> {
         let left_to_others = self.share.rank * SMALLEST_PART as u64;
-        self.started && !self.dry && self.assigned + left_to_others < self.ready.unwrap_or(1)
+        let wants =
+            self.started && !self.dry && self.assigned + left_to_others < self.ready.unwrap_or(1);
+        wants.then(|| Place { priority: Reverse(self.priority), leg, left: self.left() })
+    }
+
+    pub(super) fn left(&self) -> u64 {
+        self.ready.map_or(u64::MAX, |ready| ready.saturating_sub(self.assigned))
     }
 
     /// How much of a slot to fill. Unless it is wanted `whole`, a short leg goes in several parts, so

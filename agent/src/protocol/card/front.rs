@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use kvferry::{ErrorKind, Result};
+use kvferry_core::order::Backlog;
 use kvferry_core::wire::local::Slot;
 use kvferry_core::wire::{LegId, SegmentId};
 
@@ -64,6 +65,10 @@ impl Card {
             carried: self.cx.carried,
             moved_through: self.cx.moved_through,
         }
+    }
+
+    pub(crate) fn backlog(&self, now: Instant) -> Backlog {
+        self.scheduler.waits.backlog(now)
     }
 
     /// Gives back the loans that have been unused for `idle`, and looks at every time limit.
@@ -230,16 +235,16 @@ impl Card {
             if self.cx.is_wired(flow.lane.0) {
                 self.scheduler.borrowed.ask_anew(flow.lane);
             }
-            self.scheduler.add(leg, flow);
+            self.scheduler.add(leg, flow, self.cx.now);
         }
     }
 
     pub(crate) fn change_flow(&mut self, leg: LegId, change: impl FnOnce(&mut Flow)) {
-        self.scheduler.update(leg, change);
+        self.scheduler.update(leg, self.cx.now, change);
     }
 
     pub(crate) fn remove_flow(&mut self, leg: LegId) {
-        self.scheduler.remove(leg);
+        self.scheduler.remove(leg, self.cx.now);
     }
 
     pub(crate) fn has_borrowed(&self, rail: RailId, segment: SegmentId) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use kvferry_core::limits::{SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
+use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
 
 use crate::protocol::limits;
 
@@ -17,6 +17,10 @@ const GREAT_CHANGE: f64 = 1.5;
 const SLOTS_AT_WORK: f64 = 3.0;
 /// Slots are counted over at least this long.
 const SHORTEST_COUNT: Duration = Duration::from_millis(1);
+/// A rail that is given this much work ahead stays busy while its workers wait for a core.
+const WORK_AHEAD: Duration = Duration::from_millis(20);
+/// The window of a rail whose rate is not known: what one lane would have in flight.
+const FIRST_WINDOW: u64 = (SEGMENT_SLOTS * HOST_SLOT_BYTES) as u64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {
@@ -67,6 +71,12 @@ impl Pace {
     /// Bytes a second while it writes, once that is known.
     pub fn rate(&self) -> Option<f64> {
         (self.seconds > 0.0).then(|| self.bytes / self.seconds)
+    }
+
+    /// How many bytes in flight keep it busy.
+    pub fn window(&self) -> u64 {
+        let time = WORK_AHEAD + 2 * self.round_trip();
+        self.rate().map_or(FIRST_WINDOW, |rate| (rate * time.as_secs_f64()) as u64)
     }
 
     /// Says whether the rate is far from what it was when this last said so.

@@ -2,36 +2,45 @@
 //!
 //! A leg gets a send slot only together with a granted slot at its sink, and only for bytes that are
 //! ready. So no send slot ever waits for a peer's worker or for a prefill.
+//!
+//! Legs go in the [order](kvferry_core::order) that finishes most. Lanes that share a rail are given
+//! only as many slots as keep it busy, since the network would otherwise serve them all side by side.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kvferry::Result;
+use kvferry_core::order::{self, Line, Turn, Waits};
 use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
 use kvferry_core::wire::{LegId, SegmentId};
 
 use super::borrowed::Borrowed;
 use super::context::{Context, Report};
-use super::flow::{Flow, Turn};
+use super::flow::Flow;
 use super::send_rings::SendRings;
 use crate::protocol::action::{Action, Stage, Write};
 use crate::protocol::ids::{RailId, RingId, WorkerId};
+use crate::protocol::limits;
 use crate::protocol::peer::{LaneId, ToSink};
 use crate::protocol::placement::Location;
 use crate::protocol::refusal::{relayable, require, violation};
 
+/// However slow a rail is, one slot is gathered while another is written.
+const FEWEST_FLIGHTS: usize = 2;
+
 #[derive(Debug, Default)]
 pub(crate) struct Scheduler {
     pub rings: SendRings,
-    /// Each with the turn at which it was added. A leg may leave this card and come back.
+    /// Each with a number of its own, since a leg may leave this card and come back.
     flows: BTreeMap<LegId, (u64, Flow)>,
-    /// The legs that want a slot. No lane's set is empty.
-    queues: BTreeMap<LaneId, BTreeSet<Turn>>,
+    /// The legs that want a slot. No line is empty.
+    queues: BTreeMap<LaneId, Line>,
+    /// A striped leg counts on its fastest rail.
+    pub waits: Waits,
     flights: BTreeMap<Slot, Flight>,
     pub borrowed: Borrowed,
-    last_turn: u64,
+    last_flow: u64,
 }
 
 /// A send slot in use, and the slot at the sink that is kept for it.
@@ -48,11 +57,21 @@ struct Flight {
     /// Whether its rail has a connection of its own.
     wired: bool,
     capacity: usize,
+    /// How much of that the leg is thought to need.
+    expected: u64,
     /// What was ready when the worker was asked.
     ready: Option<u64>,
     since: Instant,
     /// `None` while the worker fills the slot.
     chunk: Option<Chunk>,
+}
+
+/// A lane that could send now, with the segments to write from and to.
+#[derive(Clone, Copy)]
+struct Way {
+    lane: LaneId,
+    from: SegmentId,
+    to: SegmentId,
 }
 
 impl Scheduler {
@@ -72,30 +91,33 @@ impl Scheduler {
         self.flows.iter().filter(|(_, (_, flow))| waits(flow)).map(|(leg, _)| *leg).collect()
     }
 
-    pub fn add(&mut self, leg: LegId, flow: Flow) {
+    pub fn add(&mut self, leg: LegId, flow: Flow, now: Instant) {
         self.borrowed.check_ring(flow.lane, flow.ring);
-        self.last_turn += 1;
-        self.flows.insert(leg, (self.last_turn, flow));
-        self.update(leg, |_| {});
+        self.last_flow += 1;
+        self.flows.insert(leg, (self.last_flow, flow));
+        self.update(leg, now, |_| {});
     }
 
-    pub fn remove(&mut self, leg: LegId) {
-        self.update(leg, |flow| flow.started = false);
+    pub fn remove(&mut self, leg: LegId, now: Instant) {
+        self.update(leg, now, |flow| flow.started = false);
         self.flows.remove(&leg);
     }
 
     /// Changes a flow, and puts it in or out of its queue.
-    pub fn update(&mut self, leg: LegId, change: impl FnOnce(&mut Flow)) {
+    pub fn update(&mut self, leg: LegId, now: Instant, change: impl FnOnce(&mut Flow)) {
         let Some((_, flow)) = self.flows.get_mut(&leg) else { return };
         change(flow);
-        let wants = flow.wants_slot();
-        if wants && flow.turn.is_none() {
-            self.last_turn += 1;
-            let turn = *flow.turn.insert((Reverse(flow.priority), self.last_turn, leg));
-            self.queues.entry(flow.lane).or_default().insert(turn);
-        } else if let Some(turn) = flow.turn.take_if(|_| !wants) {
-            dequeue(&mut self.queues, flow.lane, turn);
+        let place = flow.due_place(leg);
+        let old = std::mem::replace(&mut flow.place, place);
+        if old != place {
+            let line = self.queues.entry(flow.lane).or_default();
+            old.into_iter().for_each(|old| line.remove(old));
+            place.into_iter().for_each(|place| line.insert(place));
+            if line.is_empty() {
+                self.queues.remove(&flow.lane);
+            }
         }
+        self.waits.set(now, leg, place.is_some() && flow.assigned == 0 && flow.share.rank == 0);
     }
 
     /// The flow that a slot was handed out for, unless it has been removed.
@@ -108,11 +130,10 @@ impl Scheduler {
 
     /// Hands out every slot that can be handed out, and gives back what was recalled.
     pub fn run(&mut self, cx: &mut Context) {
-        let ring = |lane: &LaneId| Some(self.flows[&self.queues.get(lane)?.first()?.2].1.ring);
+        let ring = |lane: &LaneId| Some(self.flows[&self.queues.get(lane)?.first()?.leg].1.ring);
         self.borrowed.pair(ring, &mut self.rings, cx);
-        while let Some((turn, lane, (from, to))) = self.next(cx) {
-            dequeue(&mut self.queues, lane, turn);
-            self.fill(turn.2, from, to, cx);
+        while let Some(turn) = self.next(cx) {
+            self.fill(turn, cx);
         }
         self.borrowed.settle(|lane| self.queues.contains_key(lane), cx);
         for &lane in self.queues.keys() {
@@ -120,17 +141,41 @@ impl Scheduler {
         }
     }
 
-    /// Whose turn it is, with the segments to write from and to.
-    fn next(&self, cx: &Context) -> Option<(Turn, LaneId, (SegmentId, SegmentId))> {
-        let can_go = |(lane, queue): (&LaneId, &BTreeSet<Turn>)| {
-            let turn = *queue.first()?;
-            let (from, to) = self.borrowed.with_credit(lane, self.flows[&turn.2].1.ring, cx)?;
-            self.rings.has_room(from, lane.0).then_some((turn, *lane, (from, to)))
-        };
-        self.queues.iter().filter_map(can_go).min()
+    fn next(&self, cx: &Context) -> Option<Turn<Way>> {
+        let busy = self.busy_rails(cx);
+        let lines = self.queues.iter().filter(|(lane, _)| !busy.contains(&lane.0));
+        order::next(lines.filter_map(|(&lane, line)| {
+            let ring = self.flows[&line.first()?.leg].1.ring;
+            let (from, to) = self.borrowed.with_credit(&lane, ring, cx)?;
+            self.rings.has_room(from, lane.0).then_some((Way { lane, from, to }, line))
+        }))
     }
 
-    fn fill(&mut self, leg: LegId, from: SegmentId, to: SegmentId, cx: &mut Context) {
+    /// The rails that several lanes wait for, and that have enough in flight. The slots of a worker
+    /// that is slow to fill them keep no rail busy.
+    fn busy_rails(&self, cx: &Context) -> BTreeSet<RailId> {
+        let pairs = self.queues.keys().zip(self.queues.keys().skip(1));
+        let mut loads: BTreeMap<_, _> =
+            pairs.filter(|(a, b)| a.0 == b.0).map(|(lane, _)| (lane.0, (0, 0))).collect();
+        if loads.is_empty() {
+            return BTreeSet::new();
+        }
+        for flight in self.flights.values() {
+            if let Some((count, bytes)) = loads.get_mut(&flight.lane.0)
+                && (flight.chunk.is_some() || cx.now < flight.since + limits::PROMPT)
+            {
+                *count += 1;
+                *bytes += flight.chunk.as_ref().map_or(flight.expected, |chunk| chunk.len as u64);
+            }
+        }
+        let busy = loads.into_iter().filter(|(rail, (count, bytes))| {
+            *count >= FEWEST_FLIGHTS && *bytes >= cx.rails[rail].pace.window()
+        });
+        busy.map(|(rail, _)| rail).collect()
+    }
+
+    fn fill(&mut self, turn: Turn<Way>, cx: &mut Context) {
+        let Turn { leg, line: Way { from, to, .. }, .. } = turn;
         let &(added, ref flow) = &self.flows[&leg];
         let Flow { ring, theirs, lane, ready, .. } = *flow;
         let slot = self.rings.take(from, lane.0);
@@ -139,9 +184,10 @@ impl Scheduler {
         let (grant, slot_len) = self.borrowed.reserve(lane.0, to, cx.now);
         // Other legs that wait for the lane overlap with this one as its own parts would.
         // A device slot costs a switch between processes on the GPU, whatever it holds.
-        let whole = self.queues.contains_key(&lane) || slots.location == Location::Device;
+        let whole = self.queues[&lane].len() > 1 || slots.location == Location::Device;
         let capacity =
             flow.portion(slot_len.min(slots.slot_len), whole).min(cx.settings.fill_bytes);
+        let expected = flow.left().min(capacity as u64);
         let (wired, since) = (cx.is_wired(lane.0), cx.now);
         let flight = Flight {
             ring,
@@ -152,16 +198,16 @@ impl Scheduler {
             grant,
             wired,
             capacity,
+            expected,
             ready,
             since,
             chunk: None,
         };
         self.flights.insert(slot, flight);
         cx.tell_worker_by(wired, worker, ToWorker::Fill { leg, slot, capacity });
-        self.update(leg, |flow| {
-            flow.turn = None;
-            flow.assigned += capacity as u64;
-        });
+        let first = self.queues.get_mut(&turn.first.lane).expect("it has the first leg");
+        first.charge(turn.passes, expected as usize);
+        self.update(leg, cx.now, |flow| flow.assigned += capacity as u64);
     }
 
     pub fn filled(
@@ -200,7 +246,7 @@ impl Scheduler {
             None => drop(self.land(slot, false, cx)),
         }
         if wanted {
-            self.update(leg, |flow| {
+            self.update(leg, cx.now, |flow| {
                 flow.assigned -= spare;
                 flow.dry |= len.is_none() && flow.ready == ready;
             });
@@ -259,7 +305,9 @@ impl Scheduler {
 
     /// What the rail's writes still read can only land in quarantine.
     pub fn rail_down(&mut self, rail: RailId, cx: &mut Context) {
-        self.flows.retain(|_, (_, flow)| flow.lane.0 != rail);
+        for (leg, _) in self.flows.extract_if(.., |_, (_, flow)| flow.lane.0 == rail) {
+            self.waits.set(cx.now, leg, false);
+        }
         self.queues.retain(|lane, _| lane.0 != rail);
         self.borrowed.rail_down(rail);
         self.land_where(|flight| flight.lane.0 == rail && flight.chunk.is_some(), cx);
@@ -270,11 +318,5 @@ impl Scheduler {
         let fills = self.flights.iter().filter(|(_, flight)| flight.chunk.is_none());
         let overdue = fills.filter(move |(_, flight)| now >= flight.since + time);
         overdue.filter_map(|(slot, _)| self.rings.slots(slot.segment).worker)
-    }
-}
-
-fn dequeue(queues: &mut BTreeMap<LaneId, BTreeSet<Turn>>, lane: LaneId, turn: Turn) {
-    if queues.get_mut(&lane).is_some_and(|queue| queue.remove(&turn) && queue.is_empty()) {
-        queues.remove(&lane);
     }
 }

@@ -1,6 +1,7 @@
 //! The channels that peers have made to this agent's workers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use kvferry::{Error, ErrorKind, Result};
 use kvferry_core::limits::CHANNEL_CONNECTIONS;
@@ -19,6 +20,8 @@ use crate::protocol::refusal::{violation, within};
 
 #[derive(Debug, Default)]
 pub(crate) struct OfferingChannels {
+    /// How long legs have waited for their turn, as the workers tell it.
+    pub waited: Duration,
     channels: BTreeMap<ChannelId, OfferingChannel>,
     /// The same, by each link's sink's names for them.
     by_sink: BTreeMap<(LinkId, ChannelId), ChannelId>,

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use kvferry::Transport;
+use kvferry_core::order::Backlog;
 use kvferry_core::wire::local::Holding;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,15 @@ pub struct Status {
     pub held_blocks: u64,
     /// Parts of pulls that run through this agent, one for each source pool, in either direction.
     pub legs: u64,
+    /// Legs that this node offers, and that wait for their first turn to send.
+    #[serde(default)]
+    pub queued_legs: u64,
+    /// How long the first of those has waited.
+    #[serde(default)]
+    pub longest_wait_seconds: f64,
+    /// The sum of all such waits that have ended.
+    #[serde(default)]
+    pub waited_seconds: f64,
     /// Channels of `tls` and `plain` that the workers hold, in either direction.
     #[serde(default)]
     pub channels: u64,
@@ -132,6 +142,7 @@ impl Core {
         let rails: Vec<_> = peers.iter().flat_map(|peer| &peer.rails).collect();
         let cards = self.card_status(&counts, &rails);
         let (offering, pulling) = (&self.source.channels, &self.sink.channels);
+        let backlog = self.backlog();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             address: self.welcome.address,
@@ -146,6 +157,9 @@ impl Core {
             peers: peers.len() as u64,
             held_blocks: total(|worker| worker.held_blocks),
             legs: (self.source.legs() + self.sink.legs() + offering.legs() + pulling.legs()) as u64,
+            queued_legs: backlog.legs,
+            longest_wait_seconds: backlog.longest.as_secs_f64(),
+            waited_seconds: backlog.waited.as_secs_f64(),
             channels: (offering.count() + pulling.count()) as u64,
             slots_in_use: of_cards(|it| it.slots_in_use as u64),
             lent_segments: of_cards(|it| it.lent as u64),
@@ -164,6 +178,14 @@ impl Core {
             peer_details: peers,
             cards,
         }
+    }
+
+    fn backlog(&self) -> Backlog {
+        let now = self.cx.now;
+        let cards = self.cx.card_ids().map(|id| self.cx.peek(id, |card| card.backlog(now)));
+        let workers = self.workers.values().filter(|it| it.is_attached()).map(|it| it.backlog);
+        let ended = Backlog { waited: self.source.channels.waited, ..Backlog::default() };
+        cards.chain(workers).fold(ended, Backlog::plus)
     }
 
     pub(super) fn card_counts(&self) -> impl Iterator<Item = Counts> {

@@ -183,7 +183,7 @@ impl World {
     /// Begins one frame, and says whether there was one and room for it.
     fn send(&mut self, thread: Thread) -> bool {
         let (Thread { worker, channel, fd }, now) = (thread, self.clock(thread.worker));
-        if self.workers[worker].channels.due(channel) == (false, None) {
+        if self.workers[worker].channels.due(channel) == (false, false) {
             return false;
         }
         if self.streams[fd.stream].room == 0 {
@@ -199,7 +199,7 @@ impl World {
             return true;
         };
         *copying += 1;
-        if channels.due(channel).1.is_some() {
+        if channels.due(channel).1 {
             self.wake_senders(thread);
         }
         // Otherwise the reactor's timer would nearly always end a lease before this copy does.

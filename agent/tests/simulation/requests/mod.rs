@@ -252,7 +252,7 @@ impl World {
                 false => b"another prompt".into(),
             },
             timeout: self.allowance(request),
-            priority: self.rng.i8(-1..=1),
+            priority: self.rng.i8(-1..=1) * i8::from(drawn),
         };
         self.trace(Who::Worker(index), format_args!("pulls request {request}: {pull:?}"));
 
@@ -318,7 +318,9 @@ impl World {
                 self.assert_right(index, id, &stats);
                 self.note(format!("pull: {}", stats.path));
                 self.note_transport(&stats);
-                self.log.iter_mut().for_each(|log| log.ended = Some(self.now));
+                if let Some(log) = &mut self.log {
+                    log.ends.push(*log.ended.insert(self.now));
+                }
                 if self.weather.cards_only && self.tally.contains_key("rail retired") {
                     self.note("card's failure survived");
                 }

@@ -48,15 +48,15 @@ pub fn run(shared: &Shared, index: usize) {
 }
 
 /// The connections that send a frame each in the next round: those with messages, and those whose data
-/// have the highest priority.
-fn senders(wires: &BTreeMap<u64, Wire>, state: &State) -> Vec<u64> {
+/// come first.
+fn senders(wires: &BTreeMap<u64, Wire>, State { channels, .. }: &State) -> Vec<u64> {
     let free = wires.values().filter(|wire| wire.writer.is_some() && !wire.awaits_room);
-    let due = free.map(|wire| (wire.token, state.channels.due(wire.channel)));
-    let due: Vec<_> = due.filter(|(_, (messages, data))| *messages || data.is_some()).collect();
-    let best = due.iter().map(|(_, (_, priority))| *priority).max();
+    let due: Vec<_> = free.filter(|wire| channels.due(wire.channel) != (false, false)).collect();
+    let ids: Vec<_> = due.iter().map(|wire| wire.channel).collect();
+    let comes_first = channels.foremost(&ids);
     let chosen =
-        due.iter().filter(|(_, (messages, priority))| *messages || Some(*priority) == best);
-    chosen.map(|(token, _)| *token).collect()
+        due.iter().filter(|wire| channels.due(wire.channel).0 || comes_first(wire.channel));
+    chosen.map(|wire| wire.token).collect()
 }
 
 struct Network<'a> {

@@ -63,7 +63,7 @@ impl Network<'_> {
         state: &mut Guard<'_>,
     ) -> io::Result<()> {
         let (id, job) = (wire.channel, &gathering.job);
-        if state.channels.due(id).1.is_some() {
+        if state.channels.due(id).1 {
             state.wires.wake_senders(id);
         }
         if let Some(runs) = MutexGuard::unlocked(state, || wire.runs_in_place(job)) {
