@@ -63,6 +63,10 @@ pub enum Action {
     /// Sends what is queued on a rail's connection, closes it, and gives up the rail's writes. Answer
     /// with `link_quiet` once those have ended.
     CloseRail(RailId),
+    /// A write over `tcp` is overdue. Answer with `moving` if its bytes are still getting through.
+    Inspect(LinkId, SocketAddr),
+    /// Writes over `tcp` to this peer have been given up, and must not hold up later ones.
+    Sever(SocketAddr),
 }
 
 /// Finds out whether a card here reaches one of a peer's.

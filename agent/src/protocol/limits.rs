@@ -54,11 +54,16 @@ pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 pub const LOAN_TURN: Duration = Duration::from_millis(20);
 /// A healthy worker fills a slot, and a healthy rail ends a write, well within this. Others are not waited for.
 pub const PROMPT: Duration = Duration::from_millis(200);
-/// A write that takes this long has lost its data path, although the control connection lives.
+/// When no write has ended for this long, the agent finds out whether their bytes still move.
+pub const OVERDUE_WRITE: Duration = Duration::from_secs(5);
+/// How often it does so, until they do.
+pub const INSPECTION: Duration = Duration::from_secs(1);
+/// Writes that do not move for this long have lost their data path, although the control connection lives.
 pub const WRITE_STALL: Duration = Duration::from_secs(15);
-/// A worker that takes this long to fill a slot is stuck, although its heartbeats come.
+/// A worker that has slots to fill, and fills none for this long, is stuck, although its heartbeats come.
 pub const FILL_STALL: Duration = Duration::from_secs(15);
-/// Longer than any fill or write, which is all that an honest peer waits for to return a segment.
+/// How long a source that keeps a recalled segment may show no progress. An honest one has by then
+/// given up on its own fills and writes.
 pub const RECALL_STALL: Duration = Duration::from_secs(20);
 /// A lost peer's last bytes may still be in this machine's socket buffers when it is known to have
 /// stopped, so its device segments wait this much longer.

@@ -314,6 +314,8 @@ pub enum ToSink {
     Ping,
     /// The last message on a rail. Its writes may still land, but none of them will be reported.
     Retire,
+    /// The link's writes are slow but moving, so its recalled segments will come back.
+    Writing,
 }
 
 /// The legs of a link that run from one pool to one ring. On each rail they share what is lent.

@@ -11,7 +11,7 @@ use super::action::Pair;
 use super::card::Report;
 use super::cards::SharedCard;
 use super::ids::{CardId, LinkId, RailId};
-use super::peer::{Claim, Verdict};
+use super::peer::{Claim, ToSink, Verdict};
 
 impl Core {
     /// For the cards' own threads. After one has left something for the front, call `stirred`.
@@ -64,6 +64,15 @@ impl Core {
         self.cx.each_card(|card| card.peer_exited(incarnation));
     }
 
+    /// The answer to an [`Action::Inspect`](super::Action::Inspect).
+    pub fn moving(&mut self, now: Instant, link: LinkId) {
+        self.cx.now = now;
+        self.cx.each_card(|card| card.writes_move(link));
+        if self.cx.is_up(link) && self.cx.require_version_2(link).is_ok() {
+            self.cx.tell_sink(link, ToSink::Writing);
+        }
+    }
+
     /// Whether the peer may now write `len` bytes to the slot, for a transport that can be told no.
     pub fn check_write(&self, link: LinkId, slot: Slot, len: usize) -> Result<()> {
         self.cx.peek(self.cx.owner_of(slot.segment), |card| card.check_write(link, slot, len))
@@ -96,6 +105,7 @@ impl Core {
                     self.sink.rails.rail_down(rail, &ending, &mut self.cx);
                 }
             }
+            Report::Moving(link) => self.moving(self.cx.now, link),
             Report::Paced(link) => self.source.striping.look_again(link, &mut self.cx),
             // A peer that may not be dialled now is tried again.
             Report::Absent(address) => drop(self.sink.routes.link(address, &mut self.cx)),

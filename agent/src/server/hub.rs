@@ -18,6 +18,7 @@ use super::neighbour;
 use super::worker_socket::WorkerSocket;
 use crate::control::{self, Control, Host, LinkHandle};
 use crate::metrics::{SharedTally, Snapshot};
+use crate::planes::one_sided::connections;
 use crate::planes::{Buffer, Done, Front, Job, Planes, Socket};
 use crate::probe::Prober;
 use crate::protocol::negotiation::{Agreement, StepDown};
@@ -192,6 +193,12 @@ impl State {
             Action::OpenQueues(worker) => self.open_queues(worker),
             Action::Wake(card) => self.planes.one_sided.wake(card),
             Action::Try(trial) => self.planes.one_sided.try_out(trial),
+            Action::Inspect(link, peer) => {
+                if connections::is_moving(peer.ip()) {
+                    self.core.moving(Instant::now(), link);
+                }
+            }
+            Action::Sever(peer) => connections::sever(peer.ip()),
             Action::CloseRail(rail) => self.planes.link_down(rail),
             Action::Dial(id, peer) => {
                 let link = self.links.entry(id).or_default().clone();

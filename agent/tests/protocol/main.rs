@@ -13,4 +13,5 @@ mod rails;
 mod random;
 mod rig;
 mod sharing;
+mod slowness;
 mod workers;

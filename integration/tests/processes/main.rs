@@ -32,4 +32,5 @@ mod rails;
 mod recovery;
 mod shortages;
 mod showing_cards;
+mod slow_links;
 mod strangers;

@@ -4,6 +4,7 @@
 //! [tries](scout) its way to peers. An agent with no NIXL has the first two, for no card.
 
 mod accept;
+pub mod connections;
 pub mod devices;
 mod fabric;
 mod front_end;

@@ -38,6 +38,8 @@ pub(crate) enum Report {
     RailDown(RailId, Ending),
     /// The rate of one of the link's rails has changed, while a leg uses several.
     Paced(LinkId),
+    /// The link has a slow write that is known to be moving.
+    Moving(LinkId),
     /// A lost peer still holds a device segment, and is worth dialling.
     Absent(SocketAddr),
 }
@@ -66,6 +68,8 @@ pub(super) struct Rail {
     /// The lanes whose source has turned a device segment down, and when.
     pub unsuitable: BTreeMap<Lane, (Fallback, Instant)>,
     pub pace: Pace,
+    /// On the pulling side, when its source last showed that its writes move.
+    pub progressed: Option<Instant>,
     /// A link's counts include those of its other rails.
     pub moved: Moved,
 }
@@ -88,6 +92,7 @@ impl Rail {
             source: link.source.clone(),
             unsuitable: BTreeMap::new(),
             pace: Pace::default(),
+            progressed: None,
             moved: Moved::default(),
         }
     }

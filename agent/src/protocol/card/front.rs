@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use kvferry::{ErrorKind, Result};
+use kvferry::{ErrorKind, Result, Transport};
 use kvferry_core::order::Backlog;
 use kvferry_core::wire::local::Slot;
 use kvferry_core::wire::{LegId, SegmentId};
@@ -79,19 +79,40 @@ impl Card {
         self.lender.quarantine.tick(&mut self.cx);
         for id in self.cx.rails.keys().copied().collect::<Vec<_>>() {
             self.ping(id, true);
-            if self.stalled_for(id) >= limits::WRITE_STALL {
-                let error = ErrorKind::Transport.because(format!(
-                    "a write did not finish within {:?}, although the agents reach each other; \
-                     check the data network with `kvferry doctor --peer`",
-                    limits::WRITE_STALL
-                ));
-                if self.cx.is_wired(id) {
-                    self.fail_rail(id, error)
-                } else {
-                    self.cx.doom(id, error)
-                }
+            self.watch_writes(id);
+        }
+    }
+
+    /// Gives a rail up once its writes have stopped. One that is only slow may take any time.
+    fn watch_writes(&mut self, id: RailId) {
+        let Some(rail) = self.cx.rails.get_mut(&id) else { return };
+        let (now, link, address) = (self.cx.now, rail.link, rail.address);
+        if rail.pace.stuck_for(now) >= limits::WRITE_STALL {
+            let error = ErrorKind::Transport.because(format!(
+                "a write did not finish, and has not moved for {:?}, although the agents reach each \
+                 other; check the data network with `kvferry doctor --peer`",
+                limits::WRITE_STALL
+            ));
+            if self.cx.is_wired(id) { self.fail_rail(id, error) } else { self.cx.doom(id, error) }
+        } else if rail.pace.inspect(now) {
+            match rail.transport {
+                Some(Transport::Tcp) => self.cx.act(Action::Inspect(link, address)),
+                // These writes travel on the link itself, which ends if nothing gets through.
+                Some(Transport::Quic) => self.cx.report(Report::Moving(link)),
+                _ => {}
             }
         }
+    }
+
+    pub(crate) fn writes_move(&mut self, link: LinkId) {
+        let rails = self.cx.rails.values_mut().filter(|rail| rail.link == link);
+        rails.for_each(|rail| rail.pace.moves(self.cx.now));
+    }
+
+    /// The link's source says the same of its own writes.
+    pub(crate) fn source_writes(&mut self, link: LinkId) {
+        let rails = self.cx.rails.values_mut().filter(|rail| rail.link == link);
+        rails.for_each(|rail| rail.progressed = Some(self.cx.now));
     }
 
     pub(crate) fn filling_for(&self, time: Duration) -> Vec<WorkerId> {

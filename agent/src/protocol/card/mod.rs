@@ -17,7 +17,7 @@ mod send_rings;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Instant;
 
-use kvferry::{Error, Result};
+use kvferry::{Error, Result, Transport};
 use kvferry_core::wire::LegId;
 use kvferry_core::wire::local::{Slot, ToAgent, ToWorker};
 
@@ -194,6 +194,7 @@ impl Card {
                 let (_, lane) = lender.granted(rail, slot, chunk.len)?;
                 require(chunk.payload <= chunk.len, "a slot overflows")?;
                 relayable(chunk.contents.0.len())?;
+                cx.rails.entry(rail).and_modify(|rail| rail.progressed = Some(cx.now));
                 cx.received(rail, chunk.payload as u64);
                 match self.pulls.get_mut(&leg).filter(|leg| leg.lane.0 == link) {
                     Some(leg) => {
@@ -247,7 +248,12 @@ impl Card {
     fn remove_rail(&mut self, rail: RailId) {
         self.scheduler.rail_down(rail, &mut self.cx);
         self.lender.rail_down(rail, &mut self.cx);
-        self.cx.rails.remove(&rail);
+        if let Some(gone) = self.cx.rails.remove(&rail)
+            && gone.transport == Some(Transport::Tcp)
+            && gone.pace.is_writing()
+        {
+            self.cx.act(Action::Sever(gone.address));
+        }
         self.cx.for_card.retain(|it| !matches!(it, Action::Write(write) if write.link == rail));
     }
 }

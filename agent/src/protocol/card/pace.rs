@@ -27,6 +27,9 @@ pub(super) struct Pace {
     writing: u32,
     /// When a write last ended, or the first of the present ones began.
     progressed: Option<Instant>,
+    /// When its bytes were last found to be moving, and when that was last asked.
+    seen_moving: Option<Instant>,
+    inspected: Option<Instant>,
     /// Decaying sums over the recent writes.
     bytes: f64,
     seconds: f64,
@@ -92,6 +95,29 @@ impl Pace {
     /// For how long it has had writes running, and none has ended.
     pub fn stalled_for(&self, now: Instant) -> Duration {
         self.progressed.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writing > 0
+    }
+
+    /// As `stalled_for`, but a write that is only slow does not count.
+    pub fn stuck_for(&self, now: Instant) -> Duration {
+        self.stalled_for(now).min(self.seen_moving.map_or(Duration::MAX, |at| now - at))
+    }
+
+    pub fn moves(&mut self, now: Instant) {
+        self.seen_moving = Some(now);
+    }
+
+    /// Says whether to find out if its bytes move, which it then takes to be under way.
+    pub fn inspect(&mut self, now: Instant) -> bool {
+        let due = self.stuck_for(now) >= limits::OVERDUE_WRITE
+            && self.inspected.is_none_or(|at| now >= at + limits::INSPECTION);
+        if due {
+            self.inspected = Some(now);
+        }
+        due
     }
 
     /// Says whether to send a ping, which it then takes to be on its way.

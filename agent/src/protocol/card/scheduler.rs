@@ -231,6 +231,7 @@ impl Scheduler {
         let spare = (flight.capacity - chunk.as_ref().map_or(0, |chunk| chunk.payload)) as u64;
         let len = chunk.as_ref().map(|chunk| chunk.len);
         flight.chunk = chunk;
+        self.rings.note_fill(slot.segment, cx.now);
 
         let flight = &self.flights[&slot];
         let &Flight { leg, ready, lane: (rail, _), grant, .. } = flight;
@@ -313,10 +314,13 @@ impl Scheduler {
         self.land_where(|flight| flight.lane.0 == rail && flight.chunk.is_some(), cx);
     }
 
-    /// Workers that have sat on a slot for `time`. Its sink would in time close the link, on everybody's pulls.
+    /// Workers that have sat on a slot for `time`, and filled no other. Its sink would in time close the link, on everybody's pulls.
     pub fn stuck_workers(&self, now: Instant, time: Duration) -> impl Iterator<Item = WorkerId> {
         let fills = self.flights.iter().filter(|(_, flight)| flight.chunk.is_none());
-        let overdue = fills.filter(move |(_, flight)| now >= flight.since + time);
+        let overdue = fills.filter(move |(slot, flight)| {
+            let filled = self.rings.slots(slot.segment).filled.unwrap_or(flight.since);
+            now >= flight.since.max(filled) + time
+        });
         overdue.filter_map(|(slot, _)| self.rings.slots(slot.segment).worker)
     }
 }

@@ -1,6 +1,7 @@
 //! The workers' send slots, and which of them suit the segment that a sink has lent.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
@@ -33,6 +34,8 @@ pub(crate) struct Slots {
     pub worker: Option<WorkerId>,
     pub location: Location,
     pub slot_len: usize,
+    /// When its worker last filled one.
+    pub filled: Option<Instant>,
     count: usize,
     /// A stack, so that the slot that is still in the cache is used first.
     free: Vec<u32>,
@@ -65,6 +68,7 @@ impl SendRings {
             worker: Some(worker),
             location,
             slot_len: segment.slot_len,
+            filled: None,
             count: segment.slots as usize,
             free: (0..segment.slots).rev().collect(),
             used_by: BTreeMap::new(),
@@ -94,6 +98,10 @@ impl SendRings {
 
     pub fn slots(&self, id: SegmentId) -> &Slots {
         &self.segments[&id]
+    }
+
+    pub fn note_fill(&mut self, id: SegmentId, now: Instant) {
+        self.segments.entry(id).and_modify(|slots| slots.filled = Some(now));
     }
 
     /// RDMA moves bytes at full speed between any two kinds of memory. Over `tcp`, and within one

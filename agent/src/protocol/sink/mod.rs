@@ -352,6 +352,10 @@ impl Sink {
             ToSink::Widen { .. } | ToSink::Ping | ToSink::Retire => {
                 return Err(violation("a link carried a message that is for a rail"));
             }
+            ToSink::Writing => {
+                cx.require_version_2(link)?;
+                cx.each_card(|card| card.source_writes(link));
+            }
             ToSink::Settled { link: lost } => {
                 cx.require_version_2(link)?;
                 cx.each_card(|card| card.settled(link, lost));

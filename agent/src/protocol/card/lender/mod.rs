@@ -356,9 +356,13 @@ impl Lender {
         self.promote(cx);
         for held in self.segments.values() {
             if let SegmentState::Lent { lane, recalled: Some(at), .. } = held.state
-                && cx.now >= at + limits::RECALL_STALL
+                && let progressed = cx.rails[&lane.0].progressed.unwrap_or(at)
+                && cx.now >= at.max(progressed) + limits::RECALL_STALL
             {
-                let why = format!("a segment was not returned within {:?}", limits::RECALL_STALL);
+                let why = format!(
+                    "a segment was not returned, and nothing has arrived for {:?}",
+                    limits::RECALL_STALL
+                );
                 cx.doom(lane.0, ErrorKind::PeerUnavailable.because(why));
             }
         }
