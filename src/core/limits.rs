@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// A slot wakes nine threads on its way. Smaller ones lose more to that than they gain in the cache.
 pub const HOST_SLOT_BYTES: usize = 2 << 20;
-/// A worker's host send slots. One peer may use half, so that a frozen one starves no other.
+/// A worker's host send slots. One peer may use half.
 pub const HOST_SEND_SLOTS: usize = 16;
 /// Processes that share a GPU pay a context switch for each slot, so a device slot is as large as
 /// [`WORKER_DEVICE_BYTES`] allows.

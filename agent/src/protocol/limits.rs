@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::{HEARTBEAT, HOST_SEGMENTS, SILENCE};
 
 /// Connections on the Unix socket.
 pub const WORKERS: usize = 1024;
@@ -95,6 +95,8 @@ pub const CARDS: usize = 64;
 pub const RAILS_PER_LINK: usize = 256;
 /// Segments that one lane may hold on one rail, however long its round trip.
 pub const SEGMENTS_PER_LANE: u32 = 4;
+/// Host receive segments of a ring on one card, with those that stand in for what silent peers keep.
+pub const MOST_HOST_SEGMENTS: usize = 4 * HOST_SEGMENTS;
 /// A rail whose writes make no progress for this long is given up, if another can take over.
 pub const RAIL_STALL: Duration = Duration::from_millis(2500);
 /// The most that this grows to, for a slow rail.

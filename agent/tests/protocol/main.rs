@@ -1,5 +1,6 @@
 //! One agent's protocol, against workers and peers that the tests play.
 
+mod bad_peers;
 mod device_loans;
 mod fallbacks;
 mod gpu;

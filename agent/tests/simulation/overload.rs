@@ -1,11 +1,12 @@
-//! Directed tests of more work than a link can carry. Every time in them is simulated.
+//! Directed tests of more work than a link can carry, and of many bad peers. Every time in them is simulated.
 
 use fastrand::Rng;
 
+use crate::cards::{Outage, Trouble};
 use crate::faults::Weather;
 use crate::figures::{Log, TOKEN_BYTES, fabric};
 use crate::site::Site;
-use crate::time::{MS, Micros};
+use crate::time::{MS, Micros, SECOND};
 use crate::worker::Seat;
 use crate::world::World;
 
@@ -53,4 +54,39 @@ fn with_twice_the_work_that_fits_nine_tenths_of_what_could_finish_does() {
         assert!((FIT * 9 / 10..=FIT).contains(&done), "overload finished {done} pulls");
         assert!(status.queued_legs as usize >= FIT / 2 && status.waited_seconds > 0.0);
     }
+}
+
+#[test]
+fn sixteen_unreachable_sinks_leave_a_healthy_one_its_latency() {
+    const BAD: usize = 16;
+    let mut world = cluster(0, 5000.0, &(0..BAD + 2).collect::<Vec<_>>(), BAD);
+    let median = |world: &mut World| {
+        let mut times = [(); 5].map(|()| {
+            let (began, before) = (world.now, world.successes());
+            world.request(0, 1, false);
+            while world.successes() == before {
+                world.advance(50);
+            }
+            let took = world.now - began;
+            world.advance(MS);
+            took
+        });
+        times.sort_unstable();
+        (times[2], times[4])
+    };
+    let (normal, _) = median(&mut world);
+    for node in 2..BAD + 2 {
+        let until = world.now + 5 * SECOND;
+        let outage = Outage { card: (node, 0), towards: None, trouble: Trouble::Silent, until };
+        world.fabric.outages.push(outage);
+        world.request(0, node, false);
+    }
+    world.advance(SECOND);
+    let (beside, worst) = median(&mut world);
+    println!("{normal} µs alone, and {beside} µs beside them, at worst {worst} µs");
+    assert!(beside <= normal * 12 / 10 && worst <= 2 * normal, "bad peers delayed a good one");
+
+    // Their writes land with other bytes than they began with, and every pull is checked.
+    world.advance(6 * SECOND);
+    assert_eq!(world.successes(), 10 + BAD, "a stalled pull was lost");
 }

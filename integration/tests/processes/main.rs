@@ -12,6 +12,7 @@ macro_rules! over {
 
 mod addresses;
 mod bad_input;
+mod bad_peers;
 mod channels;
 mod conformance;
 mod deaths;

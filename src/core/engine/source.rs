@@ -304,7 +304,7 @@ impl Source {
     pub fn unsent(&mut self, leg: LegId, chunk: &Chunk, out: &mut Output) {
         // A leg that had been read to its end was not refused when its offer ended.
         let ended = || {
-            ErrorKind::Transport.because("a network card failed, and the offer ended before its last bytes could be sent again")
+            ErrorKind::Transport.because("a write failed or stalled, and the offer ended before its last bytes could be sent again")
         };
         let served = self.served.get_mut(&leg).ok_or_else(ended);
         match served.and_then(|served| served.put_back(&chunk.contents)) {

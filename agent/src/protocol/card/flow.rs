@@ -26,6 +26,8 @@ pub(crate) struct Flow {
     pub theirs: LegId,
     pub priority: i8,
     pub started: bool,
+    /// Whether its worker can gather bytes again, which one of the first release cannot.
+    pub repeatable: bool,
     pub share: Share,
     /// `None` until the worker has said. An eager leg is given one slot before that, which saves a
     /// round trip.
@@ -56,7 +58,19 @@ impl Flow {
     pub fn new(lane: LaneId, ring: RingId, theirs: LegId, priority: i8) -> Self {
         let (started, share, ready, assigned, dry, place) =
             (false, Share::WHOLE, None, 0, false, None);
-        Self { lane, ring, theirs, priority, started, share, ready, assigned, dry, place }
+        Self {
+            lane,
+            ring,
+            theirs,
+            priority,
+            started,
+            repeatable: false,
+            share,
+            ready,
+            assigned,
+            dry,
+            place,
+        }
     }
 
     /// The worker has this many bytes to send, counted from the leg's start.

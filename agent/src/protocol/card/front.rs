@@ -278,7 +278,7 @@ impl Card {
 
     /// Frees a slot whose copy has failed, and returns its leg.
     pub(crate) fn abandon(&mut self, slot: Slot) -> Option<LegId> {
-        self.cx.pace(LinkId::LOCAL, |pace, now| pace.write_ended(now, 0));
+        self.cx.pace(LinkId::LOCAL, |pace, now| pace.write_ended(now, now, 0));
         self.scheduler.abandon(slot, &mut self.cx)
     }
 }

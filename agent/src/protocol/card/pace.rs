@@ -30,6 +30,8 @@ pub(super) struct Pace {
     /// When its bytes were last found to be moving, and when that was last asked.
     seen_moving: Option<Instant>,
     inspected: Option<Instant>,
+    /// When the last write ended, and how long it had been running.
+    last_write: Option<(Instant, Duration)>,
     /// Decaying sums over the recent writes.
     bytes: f64,
     seconds: f64,
@@ -47,7 +49,8 @@ impl Pace {
         self.progressed.get_or_insert(now);
     }
 
-    pub fn write_ended(&mut self, now: Instant, len: usize) {
+    pub fn write_ended(&mut self, now: Instant, began: Instant, len: usize) {
+        self.last_write = Some((now, now - began));
         let took = self.progressed.map_or(Duration::ZERO, |since| now - since);
         self.writing -= 1;
         self.progressed = (self.writing > 0).then_some(now);
@@ -95,6 +98,14 @@ impl Pace {
     /// For how long it has had writes running, and none has ended.
     pub fn stalled_for(&self, now: Instant) -> Duration {
         self.progressed.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.last_write.is_some_and(|(_, took)| took >= limits::PROMPT)
+    }
+
+    pub fn has_just_written(&self, now: Instant) -> bool {
+        self.last_write.is_some_and(|(ended, _)| now < ended + limits::PROMPT)
     }
 
     pub fn is_writing(&self) -> bool {

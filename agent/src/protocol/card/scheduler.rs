@@ -6,6 +6,8 @@
 //! Legs go in the [order](kvferry_core::order) that finishes most. Lanes that share a rail are given
 //! only as many slots as keep it busy, since the network would otherwise serve them all side by side.
 
+mod stalls;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +17,7 @@ use kvferry_core::order::{self, Line, Turn, Waits};
 use kvferry_core::wire::local::{Chunk, Slot, ToWorker};
 use kvferry_core::wire::{LegId, SegmentId};
 
+use self::stalls::{Room, Spoiled};
 use super::borrowed::Borrowed;
 use super::context::{Context, Report};
 use super::flow::Flow;
@@ -39,6 +42,7 @@ pub(crate) struct Scheduler {
     /// A striped leg counts on its fastest rail.
     pub waits: Waits,
     flights: BTreeMap<Slot, Flight>,
+    spoiled: BTreeMap<(RailId, Slot), Spoiled>,
     pub borrowed: Borrowed,
     last_flow: u64,
 }
@@ -56,6 +60,10 @@ struct Flight {
     grant: Slot,
     /// Whether its rail has a connection of its own.
     wired: bool,
+    /// Whether its worker can gather the bytes again.
+    repeatable: bool,
+    /// Whether its rail was known to be slow when it was handed out.
+    slow: bool,
     capacity: usize,
     /// How much of that the leg is thought to need.
     expected: u64,
@@ -72,6 +80,7 @@ struct Way {
     lane: LaneId,
     from: SegmentId,
     to: SegmentId,
+    room: Room,
 }
 
 impl Scheduler {
@@ -147,7 +156,7 @@ impl Scheduler {
         order::next(lines.filter_map(|(&lane, line)| {
             let ring = self.flows[&line.first()?.leg].1.ring;
             let (from, to) = self.borrowed.with_credit(&lane, ring, cx)?;
-            self.rings.has_room(from, lane.0).then_some((Way { lane, from, to }, line))
+            Some((Way { lane, from, to, room: self.room(from, lane.0, cx)? }, line))
         }))
     }
 
@@ -175,9 +184,12 @@ impl Scheduler {
     }
 
     fn fill(&mut self, turn: Turn<Way>, cx: &mut Context) {
-        let Turn { leg, line: Way { from, to, .. }, .. } = turn;
+        let Turn { leg, line: Way { from, to, room, .. }, .. } = turn;
+        if let Room::Stalled(slot) = room {
+            self.spoil(slot, cx);
+        }
         let &(added, ref flow) = &self.flows[&leg];
-        let Flow { ring, theirs, lane, ready, .. } = *flow;
+        let Flow { ring, theirs, lane, ready, repeatable, .. } = *flow;
         let slot = self.rings.take(from, lane.0);
         let slots = self.rings.slots(from);
         let worker = slots.worker.expect("a leg's ring is open");
@@ -197,6 +209,8 @@ impl Scheduler {
             lane,
             grant,
             wired,
+            repeatable,
+            slow: cx.rails[&lane.0].pace.is_slow(),
             capacity,
             expected,
             ready,
@@ -257,6 +271,9 @@ impl Scheduler {
 
     /// The slot's write has succeeded.
     pub fn written(&mut self, rail: RailId, slot: Slot, cx: &mut Context) {
+        if self.spoiled_written(rail, slot, cx) {
+            return;
+        }
         let writing = |flight: &&Flight| flight.lane.0 == rail && flight.chunk.is_some();
         let Some(flight) = self.flights.get(&slot).filter(writing) else { return };
         // A write among a rail's messages may still be on its way, so its slot must not be written
@@ -267,7 +284,7 @@ impl Scheduler {
         let location = self.rings.slots(slot.segment).location;
         let Flight { grant, chunk, since, .. } = self.land(slot, leg.is_some(), cx);
         cx.took(Stage::Wire, since);
-        cx.pace(rail, |pace, now| pace.write_ended(now, len));
+        cx.pace(rail, |pace, now| pace.write_ended(now, since, len));
         if striped && cx.rails.get_mut(&rail).is_some_and(|rail| rail.pace.has_news()) {
             cx.report(Report::Paced(cx.rails[&rail].link));
         }
@@ -293,7 +310,8 @@ impl Scheduler {
             cx.tell_worker_by(true, worker, ToWorker::Unsent { leg: flight.leg, chunk });
         }
         self.borrowed.release(flight.lane.0, flight.grant, delivered, cx.now);
-        self.rings.give_back(slot, flight.lane.0, cx);
+        self.rings.free(slot);
+        self.rings.stop_using(slot.segment, flight.lane.0, cx);
         flight
     }
 
@@ -311,6 +329,7 @@ impl Scheduler {
         }
         self.queues.retain(|lane, _| lane.0 != rail);
         self.borrowed.rail_down(rail);
+        self.forget_spoiled(rail, cx);
         self.land_where(|flight| flight.lane.0 == rail && flight.chunk.is_some(), cx);
     }
 

@@ -36,10 +36,20 @@ pub(crate) struct Slots {
     pub slot_len: usize,
     /// When its worker last filled one.
     pub filled: Option<Instant>,
-    count: usize,
+    pub count: usize,
     /// A stack, so that the slot that is still in the cache is used first.
     free: Vec<u32>,
     used_by: BTreeMap<RailId, usize>,
+}
+
+impl Slots {
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    pub fn is_used_by(&self, rail: RailId) -> bool {
+        self.used_by.contains_key(&rail)
+    }
 }
 
 /// How a ring writes to a lent segment.
@@ -140,13 +150,10 @@ impl SendRings {
         }
     }
 
-    /// Whether the rail may have one of the segment's slots now.
-    pub fn has_room(&self, id: SegmentId, rail: RailId) -> bool {
-        self.segments.get(&id).is_some_and(|slots| {
-            // Half for each peer, so that a frozen one starves no other.
-            let within_share = slots.used_by.get(&rail).is_none_or(|used| 2 * used < slots.count);
-            !slots.free.is_empty() && within_share
-        })
+    /// The segment's slots, unless the rail has half of them.
+    pub fn within_share(&self, id: SegmentId, rail: RailId) -> Option<&Slots> {
+        let slots = self.segments.get(&id)?;
+        slots.used_by.get(&rail).is_none_or(|used| 2 * used < slots.count).then_some(slots)
     }
 
     pub fn take(&mut self, segment: SegmentId, rail: RailId) -> Slot {
@@ -155,14 +162,19 @@ impl SendRings {
         Slot { segment, index: slots.free.pop().expect("it has room") }
     }
 
-    pub fn give_back(&mut self, slot: Slot, rail: RailId, cx: &mut Context) {
+    /// The slot can be taken again. Its segment is kept until the rail has stopped using it.
+    pub fn free(&mut self, slot: Slot) {
         let slots = self.segments.get_mut(&slot.segment).expect("it outlives its slots' use");
         slots.free.push(slot.index);
+    }
+
+    pub fn stop_using(&mut self, segment: SegmentId, rail: RailId, cx: &mut Context) {
+        let slots = self.segments.get_mut(&segment).expect("it outlives its slots' use");
         slots.used_by.retain(|&user, used| {
             *used -= usize::from(user == rail);
             *used > 0
         });
-        self.free_if_done(slot.segment, cx);
+        self.free_if_done(segment, cx);
     }
 
     fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {

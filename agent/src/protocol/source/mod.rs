@@ -216,6 +216,8 @@ impl Source {
             began: cx.now,
             priority: open.priority,
             started: open.eager,
+            // A copy within this agent depends on no peer.
+            repeatable: cx.version_of(pool.worker) >= 2 && link != LinkId::LOCAL,
             ready: None,
             our_cards,
             their_cards: their_cards.filter(|_| cx.version_of(pool.worker) >= 2),

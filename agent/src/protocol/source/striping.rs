@@ -37,6 +37,7 @@ pub(crate) struct Stripe {
     pub began: Instant,
     pub priority: i8,
     pub started: bool,
+    pub repeatable: bool,
     pub ready: Option<u64>,
     pub our_cards: Nearness,
     /// `None` if its slots must go by way of the link.
@@ -170,7 +171,7 @@ impl Striping {
 
 impl Stripe {
     fn copy_to(&self, flow: &mut Flow) {
-        flow.started = self.started;
+        (flow.started, flow.repeatable) = (self.started, self.repeatable);
         flow.set_ready(self.ready);
     }
 }

@@ -354,6 +354,7 @@ impl Lender {
         self.release(cx);
         self.serve_all(cx);
         self.promote(cx);
+        self.trim(cx);
         for held in self.segments.values() {
             if let SegmentState::Lent { lane, recalled: Some(at), .. } = held.state
                 && let progressed = cx.rails[&lane.0].progressed.unwrap_or(at)

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use kvferry::Transport;
 use kvferry_core::limits::{DEVICE_SEGMENTS, HOST_SEGMENTS};
 use kvferry_core::wire::SegmentId;
-use kvferry_core::wire::local::Memory;
+use kvferry_core::wire::local::{Memory, ToWorker};
 
 use super::Lender;
 use super::held::{Held, SegmentState};
 use crate::protocol::card::context::Context;
 use crate::protocol::peer::{LaneId, Lent};
 use crate::protocol::placement::{Cause, Fallback, OLD_PEER, QUIC_ON_HOST};
-use crate::protocol::{Purpose, RailId, RingId};
+use crate::protocol::{Purpose, RailId, RingId, limits};
 
 const OTHER_MACHINE: &str = "the two agents are on different machines, and tcp would move GPU \
                              memory in 8 KB copies; rdma does not";
@@ -83,8 +83,15 @@ impl Lender {
                 all.filter(|(_, held)| held.is_on_device() == on_device)
             };
             let most = if on_device { DEVICE_SEGMENTS } else { HOST_SEGMENTS };
-            let can_grow = !on_device && held().count() < most && !ring.short_of_memory;
             let of_peer = |held: &Held| held.borrower().is_some_and(|(rail, _)| rail == lane.0);
+            // Segments that peers keep after a recall are made up for, but not for those peers.
+            let kept = || held().filter(|(_, held)| !held.is_in_reach(cx.now));
+            let count = held().count();
+            let makes_up = || {
+                count < limits::MOST_HOST_SEGMENTS.min(most + kept().count())
+                    && !kept().any(|(_, held)| of_peer(held))
+            };
+            let can_grow = !on_device && !ring.short_of_memory && (count < most || makes_up());
             // Half for each peer, so that a frozen one starves no other.
             let within_share = 2 * held().filter(|(_, held)| of_peer(held)).count() < most;
             let free = held().filter(|(_, held)| within_share && held.state == SegmentState::Free);
@@ -174,6 +181,23 @@ impl Lender {
         };
         held.lend(lane, lent.filter(|_| understood), cx);
         self.loans.insert((lane, id));
+    }
+
+    /// Frees what was made up for segments that have come back since.
+    pub(super) fn trim(&mut self, cx: &mut Context) {
+        for ring in self.rings.values_mut().filter(|ring| ring.segments.len() > HOST_SEGMENTS) {
+            let all = ring.segments.iter().map(|id| (*id, &self.segments[id]));
+            let usable = all.filter(|(_, held)| !held.is_on_device() && held.is_in_reach(cx.now));
+            let surplus = usable.clone().count().saturating_sub(HOST_SEGMENTS);
+            let idle =
+                usable.filter(|(_, it)| it.state == SegmentState::Free && it.scattering.is_empty());
+            for id in idle.take(surplus).map(|(id, _)| id).collect::<Vec<_>>() {
+                ring.segments.remove(&id);
+                self.segments.remove(&id);
+                cx.tell_worker(ring.place.worker, ToWorker::Unmap { id });
+                cx.free(id, false);
+            }
+        }
     }
 
     /// Recalls the host segments of lanes that can have a device segment again. A busy lane would
