@@ -8,9 +8,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use crate::wire::LegId;
+use crate::wire::local::Backlog;
 
 /// A leg passes one that has this many times as much left. Legs of like sizes keep their order.
 const MUCH_LONGER: u64 = 4;
@@ -111,16 +110,6 @@ pub struct Waits {
     ended: Duration,
 }
 
-/// What [`Waits`] come to, for status and the metrics.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Backlog {
-    pub legs: u64,
-    /// Of those legs' waits so far.
-    pub longest: Duration,
-    /// The sum of all waits that have ended.
-    pub waited: Duration,
-}
-
 impl Waits {
     pub fn set(&mut self, now: Instant, leg: LegId, waits: bool) {
         if waits {
@@ -134,17 +123,6 @@ impl Waits {
         let longest = self.since.values().min().map(|since| now.saturating_duration_since(*since));
         let (legs, waited) = (self.since.len() as u64, self.ended);
         Backlog { legs, longest: longest.unwrap_or_default(), waited }
-    }
-}
-
-impl Backlog {
-    /// It saturates, as a worker may report anything.
-    pub fn plus(self, other: Self) -> Self {
-        Self {
-            legs: self.legs.saturating_add(other.legs),
-            longest: self.longest.max(other.longest),
-            waited: self.waited.saturating_add(other.waited),
-        }
     }
 }
 

@@ -4,9 +4,8 @@ use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::limits::SILENCE;
-use kvferry_core::order::Backlog;
 use kvferry_core::wire::PoolId;
-use kvferry_core::wire::local::{Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::local::{Backlog, Holding, Memory, PathPolicy, ToAgent, ToWorker, Welcome};
 
 use super::refusal::{relayable, require};
 use super::sink::LegRequest;

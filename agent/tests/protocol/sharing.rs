@@ -5,8 +5,7 @@ use std::time::Duration;
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
 use kvferry_agent::protocol::{Action, LinkId, limits};
 use kvferry_core::limits::{DEVICE_SEGMENTS, HOST_SEND_SLOTS};
-use kvferry_core::order::Backlog;
-use kvferry_core::wire::local::ToAgent;
+use kvferry_core::wire::local::{Backlog, ToAgent};
 use kvferry_core::wire::{LegId, PoolId, SegmentId};
 
 use crate::rig::*;

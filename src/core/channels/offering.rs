@@ -8,10 +8,10 @@ use super::channel::Channel;
 use crate::engine::{Engine, Job};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::limits::OPEN_TRANSFERS;
-use crate::order::{self, Backlog, Line, Place, Waits};
+use crate::order::{self, Line, Place, Waits};
 use crate::wire::frame::{Data, Message};
 use crate::wire::leg::Payload;
-use crate::wire::local::{Chunk, Open, ToWorker};
+use crate::wire::local::{Backlog, Chunk, Open, ToWorker};
 use crate::wire::{ChannelId, LegId, PoolId};
 
 /// The engine knows legs on channels by numbers from here on, which no agent's counter reaches.

@@ -11,7 +11,6 @@ use super::leg::Payload;
 use super::{ChannelId, LegId, OfferEnd, PoolId, RequestId, SegmentId};
 use crate::error::{Error, ErrorKind};
 pub use crate::geometry::Run;
-use crate::order::Backlog;
 
 /// How two agents move bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -283,6 +282,27 @@ pub struct Holding {
     pub pulls: u32,
     /// Entries in the block tables of those offers and pulls.
     pub blocks: u64,
+}
+
+/// The legs that wait for their first turn to send, for status and the metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backlog {
+    pub legs: u64,
+    /// Of those legs' waits so far.
+    pub longest: Duration,
+    /// The sum of all waits that have ended.
+    pub waited: Duration,
+}
+
+impl Backlog {
+    /// It saturates, as a worker may report anything.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            legs: self.legs.saturating_add(other.legs),
+            longest: self.longest.max(other.longest),
+            waited: self.waited.saturating_add(other.waited),
+        }
+    }
 }
 
 /// The start of a leg, as it travels from the pulling worker to the offering one.

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use kvferry::{ErrorKind, Result, Transport};
-use kvferry_core::order::Backlog;
-use kvferry_core::wire::local::Slot;
+use kvferry_core::wire::local::{Backlog, Slot};
 use kvferry_core::wire::{LegId, SegmentId};
 
 use super::context::{Moved, Rail, Report};

@@ -6,8 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use kvferry::Transport;
-use kvferry_core::order::Backlog;
-use kvferry_core::wire::local::Holding;
+use kvferry_core::wire::local::{Backlog, Holding};
 use serde::{Deserialize, Serialize};
 
 pub use self::cards::{CardState, CardStatus, RailDirection, RailState, RailStatus};
