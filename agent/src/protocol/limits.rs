@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_core::limits::{HEARTBEAT, SILENCE};
+use kvferry_core::limits::{HEARTBEAT, HOST_SEGMENTS, SILENCE};
 
 /// Connections on the Unix socket.
 pub const WORKERS: usize = 1024;
@@ -52,11 +52,18 @@ pub const PAUSE: Duration = Duration::from_secs(1);
 pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 /// A busy lane keeps a recalled segment this long, so that taking turns costs little of its time.
 pub const LOAN_TURN: Duration = Duration::from_millis(20);
-/// A write that takes this long has lost its data path, although the control connection lives.
+/// A healthy worker fills a slot, and a healthy rail ends a write, well within this. Others are not waited for.
+pub const PROMPT: Duration = Duration::from_millis(200);
+/// When no write has ended for this long, the agent finds out whether their bytes still move.
+pub const OVERDUE_WRITE: Duration = Duration::from_secs(5);
+/// How often it does so, until they do.
+pub const INSPECTION: Duration = Duration::from_secs(1);
+/// Writes that do not move for this long have lost their data path, although the control connection lives.
 pub const WRITE_STALL: Duration = Duration::from_secs(15);
-/// A worker that takes this long to fill a slot is stuck, although its heartbeats come.
+/// A worker that has slots to fill, and fills none for this long, is stuck, although its heartbeats come.
 pub const FILL_STALL: Duration = Duration::from_secs(15);
-/// Longer than any fill or write, which is all that an honest peer waits for to return a segment.
+/// How long a source that keeps a recalled segment may show no progress. An honest one has by then
+/// given up on its own fills and writes.
 pub const RECALL_STALL: Duration = Duration::from_secs(20);
 /// A lost peer's last bytes may still be in this machine's socket buffers when it is known to have
 /// stopped, so its device segments wait this much longer.
@@ -88,6 +95,8 @@ pub const CARDS: usize = 64;
 pub const RAILS_PER_LINK: usize = 256;
 /// Segments that one lane may hold on one rail, however long its round trip.
 pub const SEGMENTS_PER_LANE: u32 = 4;
+/// Host receive segments of a ring on one card, with those that stand in for what silent peers keep.
+pub const MOST_HOST_SEGMENTS: usize = 4 * HOST_SEGMENTS;
 /// A rail whose writes make no progress for this long is given up, if another can take over.
 pub const RAIL_STALL: Duration = Duration::from_millis(2500);
 /// The most that this grows to, for a slow rail.

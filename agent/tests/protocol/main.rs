@@ -1,5 +1,6 @@
 //! One agent's protocol, against workers and peers that the tests play.
 
+mod bad_peers;
 mod device_loans;
 mod fallbacks;
 mod gpu;
@@ -13,4 +14,5 @@ mod rails;
 mod random;
 mod rig;
 mod sharing;
+mod slowness;
 mod workers;

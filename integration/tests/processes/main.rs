@@ -12,6 +12,7 @@ macro_rules! over {
 
 mod addresses;
 mod bad_input;
+mod bad_peers;
 mod channels;
 mod conformance;
 mod deaths;
@@ -26,9 +27,11 @@ mod limits;
 mod logs;
 mod networking;
 mod operating;
+mod overload;
 mod pauses;
 mod rails;
 mod recovery;
 mod shortages;
 mod showing_cards;
+mod slow_links;
 mod strangers;

@@ -143,6 +143,8 @@ pub enum ToAgent {
     Remap {
         segment: SegmentId,
     },
+    /// The legs that wait on the worker's channels. `waited` counts from its last such message.
+    Backlog(Backlog),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -280,6 +282,27 @@ pub struct Holding {
     pub pulls: u32,
     /// Entries in the block tables of those offers and pulls.
     pub blocks: u64,
+}
+
+/// The legs that wait for their first turn to send, for status and the metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backlog {
+    pub legs: u64,
+    /// Of those legs' waits so far.
+    pub longest: Duration,
+    /// The sum of all waits that have ended.
+    pub waited: Duration,
+}
+
+impl Backlog {
+    /// It saturates, as a worker may report anything.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            legs: self.legs.saturating_add(other.legs),
+            longest: self.longest.max(other.longest),
+            waited: self.waited.saturating_add(other.waited),
+        }
+    }
 }
 
 /// The start of a leg, as it travels from the pulling worker to the offering one.

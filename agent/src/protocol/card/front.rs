@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use kvferry::{ErrorKind, Result};
-use kvferry_core::wire::local::Slot;
+use kvferry::{ErrorKind, Result, Transport};
+use kvferry_core::wire::local::{Backlog, Slot};
 use kvferry_core::wire::{LegId, SegmentId};
 
 use super::context::{Moved, Rail, Report};
@@ -66,6 +66,10 @@ impl Card {
         }
     }
 
+    pub(crate) fn backlog(&self, now: Instant) -> Backlog {
+        self.scheduler.waits.backlog(now)
+    }
+
     /// Gives back the loans that have been unused for `idle`, and looks at every time limit.
     pub(crate) fn tick(&mut self, idle: Duration) {
         let now = self.cx.now;
@@ -74,19 +78,40 @@ impl Card {
         self.lender.quarantine.tick(&mut self.cx);
         for id in self.cx.rails.keys().copied().collect::<Vec<_>>() {
             self.ping(id, true);
-            if self.stalled_for(id) >= limits::WRITE_STALL {
-                let error = ErrorKind::Transport.because(format!(
-                    "a write did not finish within {:?}, although the agents reach each other; \
-                     check the data network with `kvferry doctor --peer`",
-                    limits::WRITE_STALL
-                ));
-                if self.cx.is_wired(id) {
-                    self.fail_rail(id, error)
-                } else {
-                    self.cx.doom(id, error)
-                }
+            self.watch_writes(id);
+        }
+    }
+
+    /// Gives a rail up once its writes have stopped. One that is only slow may take any time.
+    fn watch_writes(&mut self, id: RailId) {
+        let Some(rail) = self.cx.rails.get_mut(&id) else { return };
+        let (now, link, address) = (self.cx.now, rail.link, rail.address);
+        if rail.pace.stuck_for(now) >= limits::WRITE_STALL {
+            let error = ErrorKind::Transport.because(format!(
+                "a write did not finish, and has not moved for {:?}, although the agents reach each \
+                 other; check the data network with `kvferry doctor --peer`",
+                limits::WRITE_STALL
+            ));
+            if self.cx.is_wired(id) { self.fail_rail(id, error) } else { self.cx.doom(id, error) }
+        } else if rail.pace.inspect(now) {
+            match rail.transport {
+                Some(Transport::Tcp) => self.cx.act(Action::Inspect(link, address)),
+                // These writes travel on the link itself, which ends if nothing gets through.
+                Some(Transport::Quic) => self.cx.report(Report::Moving(link)),
+                _ => {}
             }
         }
+    }
+
+    pub(crate) fn writes_move(&mut self, link: LinkId) {
+        let rails = self.cx.rails.values_mut().filter(|rail| rail.link == link);
+        rails.for_each(|rail| rail.pace.moves(self.cx.now));
+    }
+
+    /// The link's source says the same of its own writes.
+    pub(crate) fn source_writes(&mut self, link: LinkId) {
+        let rails = self.cx.rails.values_mut().filter(|rail| rail.link == link);
+        rails.for_each(|rail| rail.progressed = Some(self.cx.now));
     }
 
     pub(crate) fn filling_for(&self, time: Duration) -> Vec<WorkerId> {
@@ -230,16 +255,16 @@ impl Card {
             if self.cx.is_wired(flow.lane.0) {
                 self.scheduler.borrowed.ask_anew(flow.lane);
             }
-            self.scheduler.add(leg, flow);
+            self.scheduler.add(leg, flow, self.cx.now);
         }
     }
 
     pub(crate) fn change_flow(&mut self, leg: LegId, change: impl FnOnce(&mut Flow)) {
-        self.scheduler.update(leg, change);
+        self.scheduler.update(leg, self.cx.now, change);
     }
 
     pub(crate) fn remove_flow(&mut self, leg: LegId) {
-        self.scheduler.remove(leg);
+        self.scheduler.remove(leg, self.cx.now);
     }
 
     pub(crate) fn has_borrowed(&self, rail: RailId, segment: SegmentId) -> bool {
@@ -252,7 +277,7 @@ impl Card {
 
     /// Frees a slot whose copy has failed, and returns its leg.
     pub(crate) fn abandon(&mut self, slot: Slot) -> Option<LegId> {
-        self.cx.pace(LinkId::LOCAL, |pace, now| pace.write_ended(now, 0));
+        self.cx.pace(LinkId::LOCAL, |pace, now| pace.write_ended(now, now, 0));
         self.scheduler.abandon(slot, &mut self.cx)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use kvferry_core::limits::{SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
+use kvferry_core::limits::{HOST_SLOT_BYTES, SEGMENT_SLOTS, SMALLEST_SLOT_BYTES};
 
 use crate::protocol::limits;
 
@@ -17,12 +17,21 @@ const GREAT_CHANGE: f64 = 1.5;
 const SLOTS_AT_WORK: f64 = 3.0;
 /// Slots are counted over at least this long.
 const SHORTEST_COUNT: Duration = Duration::from_millis(1);
+/// A rail that is given this much work ahead stays busy while its workers wait for a core.
+const WORK_AHEAD: Duration = Duration::from_millis(20);
+/// The window of a rail whose rate is not known: what one lane would have in flight.
+const FIRST_WINDOW: u64 = (SEGMENT_SLOTS * HOST_SLOT_BYTES) as u64;
 
 #[derive(Debug, Default)]
 pub(super) struct Pace {
     writing: u32,
     /// When a write last ended, or the first of the present ones began.
     progressed: Option<Instant>,
+    /// When its bytes were last found to be moving, and when that was last asked.
+    seen_moving: Option<Instant>,
+    inspected: Option<Instant>,
+    /// When the last write ended, and how long it had been running.
+    last_write: Option<(Instant, Duration)>,
     /// Decaying sums over the recent writes.
     bytes: f64,
     seconds: f64,
@@ -40,7 +49,8 @@ impl Pace {
         self.progressed.get_or_insert(now);
     }
 
-    pub fn write_ended(&mut self, now: Instant, len: usize) {
+    pub fn write_ended(&mut self, now: Instant, began: Instant, len: usize) {
+        self.last_write = Some((now, now - began));
         let took = self.progressed.map_or(Duration::ZERO, |since| now - since);
         self.writing -= 1;
         self.progressed = (self.writing > 0).then_some(now);
@@ -69,6 +79,12 @@ impl Pace {
         (self.seconds > 0.0).then(|| self.bytes / self.seconds)
     }
 
+    /// How many bytes in flight keep it busy.
+    pub fn window(&self) -> u64 {
+        let time = WORK_AHEAD + 2 * self.round_trip();
+        self.rate().map_or(FIRST_WINDOW, |rate| (rate * time.as_secs_f64()) as u64)
+    }
+
     /// Says whether the rate is far from what it was when this last said so.
     pub fn has_news(&mut self) -> bool {
         let Some(rate) = self.rate() else { return false };
@@ -82,6 +98,37 @@ impl Pace {
     /// For how long it has had writes running, and none has ended.
     pub fn stalled_for(&self, now: Instant) -> Duration {
         self.progressed.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.last_write.is_some_and(|(_, took)| took >= limits::PROMPT)
+    }
+
+    pub fn has_just_written(&self, now: Instant) -> bool {
+        self.last_write.is_some_and(|(ended, _)| now < ended + limits::PROMPT)
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writing > 0
+    }
+
+    /// As `stalled_for`, but a write that is only slow does not count.
+    pub fn stuck_for(&self, now: Instant) -> Duration {
+        self.stalled_for(now).min(self.seen_moving.map_or(Duration::MAX, |at| now - at))
+    }
+
+    pub fn moves(&mut self, now: Instant) {
+        self.seen_moving = Some(now);
+    }
+
+    /// Says whether to find out if its bytes move, which it then takes to be under way.
+    pub fn inspect(&mut self, now: Instant) -> bool {
+        let due = self.stuck_for(now) >= limits::OVERDUE_WRITE
+            && self.inspected.is_none_or(|at| now >= at + limits::INSPECTION);
+        if due {
+            self.inspected = Some(now);
+        }
+        due
     }
 
     /// Says whether to send a ping, which it then takes to be on its way.

@@ -1,6 +1,7 @@
 //! The workers' send slots, and which of them suit the segment that a sink has lent.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use kvferry::Transport;
 use kvferry_core::wire::SegmentId;
@@ -33,10 +34,22 @@ pub(crate) struct Slots {
     pub worker: Option<WorkerId>,
     pub location: Location,
     pub slot_len: usize,
-    count: usize,
+    /// When its worker last filled one.
+    pub filled: Option<Instant>,
+    pub count: usize,
     /// A stack, so that the slot that is still in the cache is used first.
     free: Vec<u32>,
     used_by: BTreeMap<RailId, usize>,
+}
+
+impl Slots {
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
+    }
+
+    pub fn is_used_by(&self, rail: RailId) -> bool {
+        self.used_by.contains_key(&rail)
+    }
 }
 
 /// How a ring writes to a lent segment.
@@ -65,6 +78,7 @@ impl SendRings {
             worker: Some(worker),
             location,
             slot_len: segment.slot_len,
+            filled: None,
             count: segment.slots as usize,
             free: (0..segment.slots).rev().collect(),
             used_by: BTreeMap::new(),
@@ -94,6 +108,10 @@ impl SendRings {
 
     pub fn slots(&self, id: SegmentId) -> &Slots {
         &self.segments[&id]
+    }
+
+    pub fn note_fill(&mut self, id: SegmentId, now: Instant) {
+        self.segments.entry(id).and_modify(|slots| slots.filled = Some(now));
     }
 
     /// RDMA moves bytes at full speed between any two kinds of memory. Over `tcp`, and within one
@@ -132,13 +150,10 @@ impl SendRings {
         }
     }
 
-    /// Whether the rail may have one of the segment's slots now.
-    pub fn has_room(&self, id: SegmentId, rail: RailId) -> bool {
-        self.segments.get(&id).is_some_and(|slots| {
-            // Half for each peer, so that a frozen one starves no other.
-            let within_share = slots.used_by.get(&rail).is_none_or(|used| 2 * used < slots.count);
-            !slots.free.is_empty() && within_share
-        })
+    /// The segment's slots, unless the rail has half of them.
+    pub fn within_share(&self, id: SegmentId, rail: RailId) -> Option<&Slots> {
+        let slots = self.segments.get(&id)?;
+        slots.used_by.get(&rail).is_none_or(|used| 2 * used < slots.count).then_some(slots)
     }
 
     pub fn take(&mut self, segment: SegmentId, rail: RailId) -> Slot {
@@ -147,14 +162,19 @@ impl SendRings {
         Slot { segment, index: slots.free.pop().expect("it has room") }
     }
 
-    pub fn give_back(&mut self, slot: Slot, rail: RailId, cx: &mut Context) {
+    /// The slot can be taken again. Its segment is kept until the rail has stopped using it.
+    pub fn free(&mut self, slot: Slot) {
         let slots = self.segments.get_mut(&slot.segment).expect("it outlives its slots' use");
         slots.free.push(slot.index);
+    }
+
+    pub fn stop_using(&mut self, segment: SegmentId, rail: RailId, cx: &mut Context) {
+        let slots = self.segments.get_mut(&segment).expect("it outlives its slots' use");
         slots.used_by.retain(|&user, used| {
             *used -= usize::from(user == rail);
             *used > 0
         });
-        self.free_if_done(slot.segment, cx);
+        self.free_if_done(segment, cx);
     }
 
     fn free_if_done(&mut self, id: SegmentId, cx: &mut Context) {
