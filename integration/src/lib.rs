@@ -26,6 +26,7 @@ mod network;
 mod node;
 mod process;
 pub mod script;
+mod shortage;
 mod wait;
 mod worker;
 
@@ -36,5 +37,6 @@ pub use network::Network;
 pub use node::{Node, Program, quote};
 pub use process::{Process, Usage};
 pub use script::{OfferArgs, PullArgs, Pulled};
+pub use shortage::Shortage;
 pub use wait::{PATIENCE, wait_for, wait_until};
 pub use worker::{Gone, Offer, Pool, Pull, Worker};

@@ -90,6 +90,20 @@ impl Network {
         self.wait_for_carrier(node);
     }
 
+    /// Makes what goes to the node pass a token bucket, with these arguments of `tc-tbf`. It is in the
+    /// switch, so no sender is told what it drops.
+    pub fn narrow(&self, node: &Node, bucket: &str) {
+        self.0.namespace.run(&format!("tc qdisc add dev port{} root tbf {bucket}", number(node)));
+    }
+
+    /// Takes the bucket away again, and returns how many packets it has dropped.
+    pub fn widen(&self, node: &Node) -> u64 {
+        let port = format!("dev port{}", number(node));
+        let script = format!("tc -json -stats qdisc show {port} && tc qdisc del {port} root");
+        let shown = serde_json::from_str::<serde_json::Value>(&self.0.namespace.run(&script));
+        shown.ok().and_then(|shown| shown[0]["drops"].as_u64()).expect("tc counts drops")
+    }
+
     fn wait_for_carrier(&self, node: &Node) {
         let port = format!("ip -details link show port{}", number(node));
         wait_until("a carrier", || node.run("ip link show eth0").contains("state UP"));

@@ -35,6 +35,8 @@ pub struct Usage {
     pub shared_bytes: u64,
     /// Open file descriptors.
     pub descriptors: u64,
+    /// Those of the descriptors that are shared memory, such as a ring's segments.
+    pub memory_files: u64,
     /// Memory mappings.
     pub mappings: u64,
     /// Processor time so far, to 10 ms.
@@ -143,12 +145,12 @@ impl Process {
     pub fn usage(&self) -> Usage {
         let script = format!(
             "cd /proc/{} && grep -e ^RssAnon -e ^RssShmem status && ls fd | wc -l && wc -l < maps \
-             && sed 's/.*) //' stat | cut -d' ' -f12,13",
+             && ls -l fd | grep memfd: | wc -l && sed 's/.*) //' stat | cut -d' ' -f12,13",
             self.pid
         );
         let text = self.shell.run(&script, b"");
         let numbers: Vec<u64> = text.split_whitespace().flat_map(str::parse).collect();
-        let [private, shared, descriptors, mappings, user, system] = numbers[..] else {
+        let [private, shared, descriptors, mappings, memory_files, user, system] = numbers[..] else {
             panic!("/proc said {text:?}");
         };
         let cpu = Duration::from_millis(10 * (user + system));
@@ -156,6 +158,7 @@ impl Process {
             private_bytes: private << 10,
             shared_bytes: shared << 10,
             descriptors,
+            memory_files,
             mappings,
             cpu,
         }

@@ -2,7 +2,7 @@
 
 use kvferry::ErrorKind;
 use kvferry_integration::{
-    Geometry, Memory, Node, OfferArgs, Pool, Sequence, Worker, wait_for, wait_until,
+    Geometry, Memory, OfferArgs, Pool, Sequence, Shortage, Worker, wait_for, wait_until,
 };
 
 use crate::fixture::{Pair, assert_fails, sequences, transfer};
@@ -17,38 +17,6 @@ over!([tls, plain, tcp, quic]:
     pools_register_again_with_hardly_a_descriptor_to_spare,
     a_pool_that_cannot_register_again_says_why_and_comes_back,
 );
-
-/// Lowers a soft limit until it is dropped.
-struct Shortage<'a> {
-    node: &'a Node,
-    command: String,
-    before: String,
-}
-
-impl<'a> Shortage<'a> {
-    fn of(node: &'a Node, pid: u32, resource: &str, limit: u64) -> Self {
-        let command = format!("prlimit --pid {pid} --{resource}");
-        let before = node.run(&format!("{command} --raw --noheadings --output SOFT"));
-        node.run(&format!("{command}={limit}:"));
-        Self { node, command, before }
-    }
-
-    fn of_descriptors(node: &'a Node, pid: u32) -> Self {
-        Self::of(node, pid, "nofile", 3)
-    }
-
-    /// It leaves `spare` bytes.
-    fn of_address_space(node: &'a Node, pid: u32, spare: u64) -> Self {
-        let kib = node.run(&format!("grep VmSize /proc/{pid}/status | tr -dc 0-9"));
-        Self::of(node, pid, "as", kib.parse::<u64>().unwrap() * 1024 + spare)
-    }
-}
-
-impl Drop for Shortage<'_> {
-    fn drop(&mut self) {
-        self.node.output(&format!("{}={}:", self.command, self.before));
-    }
-}
 
 /// Less than a segment.
 const LITTLE: u64 = 1 << 20;

@@ -1,9 +1,13 @@
 //! The nodes, and the engines whose ranks run on them.
 
+use std::time::Instant;
+
 use kvferry_integration::{
-    Agent, AgentCommand, Geometry, Identity, Layout, Network, Pool, Usage, Worker,
+    Agent, AgentCommand, Geometry, Identity, Layout, Memory, Network, Pool, Usage, Worker,
 };
 use parking_lot::Mutex;
+
+use crate::logs::Log;
 
 /// Requests in progress at once. Each has its own range of blocks in every pool.
 pub const LANES: usize = 24;
@@ -13,33 +17,53 @@ pub struct Cluster {
     pub network: Network,
     /// A fault holds its node's lock. Nothing on node 0 is ever killed, so that a leak can show there.
     pub agents: Vec<Mutex<Agent>>,
+    pub logs: Vec<Log>,
     pub engines: Vec<Vec<Rank>>,
+    /// While every lane is to pull from one engine at once: since when, and from which.
+    pub surge: Mutex<Option<(Instant, usize)>>,
+    pub shortages: Mutex<Shortages>,
+}
+
+/// The faults that explain an error about a limit or about memory.
+#[derive(Default)]
+pub struct Shortages {
+    pub now: usize,
+    /// When the last one ended.
+    pub ended: Option<Instant>,
 }
 
 pub struct Rank {
     pub node: usize,
+    pub engine: usize,
     /// Replaced when its worker is restarted.
     pub pool: Mutex<Pool>,
 }
 
 impl Cluster {
-    pub fn start(nodes: usize, transport: &str) -> Self {
+    pub fn start(nodes: usize, transport: &str, memory: Memory) -> Self {
         let (network, identity) = (Network::create(), Identity::create());
-        // Small slots, so that short sequences too are pipelined through several.
-        let command = |_| AgentCommand::new(&network.add_node(), &identity, transport);
-        let agents: Vec<_> =
-            (0..nodes).map(command).map(|agent| agent.args("--slot-size 128KiB").start()).collect();
+        let start = |_| {
+            let (log, agent) =
+                Log::attach(AgentCommand::new(&network.add_node(), &identity, transport));
+            // Small slots, so that short sequences too are pipelined through several.
+            (log, agent.args("--slot-size 128KiB").start())
+        };
+        let (logs, agents): (_, Vec<_>) = (0..nodes).map(start).unzip();
         let mut places = (0..nodes).cycle();
-        let mut start = |geometry| {
+        let mut start = |engine, geometry| {
             let node = places.next().expect("a cycle has no end");
-            Rank { node, pool: Mutex::new(Worker::start(&agents[node]).register(&geometry)) }
+            let pool = Worker::start(&agents[node]).register(&Geometry { memory, ..geometry });
+            Rank { node, engine, pool: Mutex::new(pool) }
         };
         let engines =
-            (0..nodes + 2).map(|index| engine(index).into_iter().map(&mut start).collect());
+            (0..nodes + 2).map(|index| engine(index).into_iter().map(|rank| start(index, rank)).collect());
         Self {
             engines: engines.collect(),
             network,
             agents: agents.into_iter().map(Mutex::new).collect(),
+            logs,
+            surge: Mutex::default(),
+            shortages: Mutex::default(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvferry::{Error, ErrorKind};
@@ -15,6 +15,13 @@ use serde::de::DeserializeOwned;
 use crate::cluster::{Cluster, LONGEST_SEQUENCE};
 use crate::tally::Tally;
 
+/// In a surge, every lane pulls this many tokens, and gives up after this long.
+const SURGE_TOKENS: usize = 1024;
+const SURGE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long after a shortage has ended its errors may still come: a pool whose registration it failed
+/// tries again with a later heartbeat.
+const AFTER_SHORTAGE: Duration = Duration::from_secs(2);
+
 /// What the two engines do with a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Plan {
@@ -24,6 +31,8 @@ enum Plan {
     Revoke,
     Expire,
     Decline,
+    /// A pull that may reach its timeout, since more are asked for than can finish.
+    Surge,
 }
 
 /// An engine's index, and a rank's in it.
@@ -44,11 +53,27 @@ pub struct Lane<'a> {
     random: Rng,
     /// What each ended pull left in its blocks, which nothing may change.
     left: BTreeMap<Place, (Pool, Sequence)>,
+    /// The present request's plan, and when it began.
+    request: (Plan, Instant),
 }
 
 impl<'a> Lane<'a> {
     pub fn new(index: usize, cluster: &'a Cluster, tally: &'a Tally, random: Rng) -> Self {
-        Self { index, cluster, tally, random, left: BTreeMap::new() }
+        let request = (Plan::Pull, Instant::now());
+        Self { index, cluster, tally, random, left: BTreeMap::new(), request }
+    }
+
+    /// Takes part in a surge, if one has begun since its last request, and says whether it did.
+    pub fn join_surge(&mut self) -> bool {
+        let surge = *self.cluster.surge.lock();
+        let Some((_, from)) = surge.filter(|(since, _)| *since > self.request.1) else {
+            return false;
+        };
+        let engines = self.cluster.engines.len();
+        let to = (from + self.random.usize(1..engines)) % engines;
+        let served = self.request(from, to, SURGE_TOKENS, Plan::Surge);
+        self.tally.add(if served { "surge request served" } else { "surge request failed" });
+        true
     }
 
     pub fn random_request(&mut self) {
@@ -97,6 +122,7 @@ impl<'a> Lane<'a> {
 
     /// Says whether every rank got its bytes and every offer was released.
     fn request(&mut self, from: usize, to: usize, tokens: usize, plan: Plan) -> bool {
+        self.request = (plan, Instant::now());
         let (seed, ranks) =
             (self.random.u64(..), |engine: usize| 0..self.cluster.engines[engine].len());
         let args = OfferArgs {
@@ -171,6 +197,7 @@ impl<'a> Lane<'a> {
         let args = PullArgs {
             fingerprint: seed.to_string(),
             skip_tokens: tokens.start,
+            timeout: (self.request.0 == Plan::Surge).then_some(SURGE_TIMEOUT),
             priority: self.random.i8(-1..=1),
             ..PullArgs::default()
         };
@@ -197,7 +224,7 @@ impl<'a> Lane<'a> {
             run(offer, Command::Fill { pool: offer.pool.id, sequence });
         };
         match plan {
-            Plan::Pull => {}
+            Plan::Pull | Plan::Surge => {}
             Plan::Stream => {
                 for offer in offers {
                     let advance = |tokens, layers| {
@@ -253,7 +280,10 @@ impl<'a> Lane<'a> {
                 assert_eq!(pulled.bytes, pool.geometry.bytes(sequence.tokens.len()));
                 verify(&pool, &sequence, "a wrong byte");
                 self.tally.add("pull ok");
-                self.tally.add(format!("pull ok, {}", pulled.path));
+                self.tally.add(match &*pulled.path {
+                    "local" => "pull ok, within a node".into(),
+                    _ => format!("pull ok, over {}", pulled.transport),
+                });
                 self.tally.add_many("bytes compared", pulled.bytes);
             }
             Err(error) => {
@@ -284,19 +314,20 @@ impl<'a> Lane<'a> {
         worker.request(&command).ok()?.inspect_err(|error| self.count_error("call", error)).ok()
     }
 
-    /// No fault lasts nearly as long as a pull's timeout, so reaching that is a hang.
+    /// No fault lasts nearly as long as a pull's usual timeout, so reaching that is a hang.
     fn count_error(&self, what: &str, error: &Error) {
         use ErrorKind::*;
-        let explained = matches!(
-            error.kind(),
-            Expired
-                | Revoked
-                | Cancelled
-                | SourceLost
-                | AgentUnavailable
-                | PeerUnavailable
-                | Transport
-        );
+        let (plan, began) = self.request;
+        let explained = match error.kind() {
+            Expired | Revoked | Cancelled | SourceLost => true,
+            AgentUnavailable | PeerUnavailable | Transport => true,
+            TimedOut => plan == Plan::Surge,
+            Limit | Memory => {
+                let shortages = self.cluster.shortages.lock();
+                shortages.now > 0 || shortages.ended.is_some_and(|at| began < at + AFTER_SHORTAGE)
+            }
+            _ => false,
+        };
         assert!(explained, "no fault explains this {what}'s {error:?}");
         self.tally.add(format!("{what} failed, {}", error.kind().name()));
     }

@@ -3,6 +3,7 @@
 mod cluster;
 mod faults;
 mod lane;
+mod logs;
 mod tally;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use cluster::{Cluster, LANES};
 use fastrand::Rng;
-use kvferry_integration::{Usage, wait_for};
+use kvferry_integration::{Memory, Usage, wait_for};
 use lane::Lane;
 use tally::Tally;
 
@@ -22,8 +23,6 @@ const FAULT_THREADS: usize = 2;
 /// What may be gained without a leak: the allocator's slack, and each pool's record of ended keys.
 const SLACK_BYTES: u64 = 8 << 20;
 const SLACK_MAPPINGS: u64 = 32;
-/// How many receive segments a ring has depends on what last overlapped, and each is a descriptor.
-const SLACK_DESCRIPTORS: u64 = 4;
 
 /// Load and faults on agents and workers in network namespaces. Fails on a wrong byte, a hang, a
 /// crash, anything left held, or a leak.
@@ -47,8 +46,12 @@ struct Args {
     seed: Option<u64>,
 
     /// How the agents move bytes
-    #[arg(long, default_value = "tcp", value_parser = ["tcp", "quic"])]
+    #[arg(long, default_value = "tcp", value_parser = ["tls", "plain", "tcp", "quic"])]
     transport: String,
+
+    /// Where the pools lie. Without a GPU, `device` needs scripts/emulate-gpu
+    #[arg(long, default_value = "host", value_parser = ["host", "device"])]
+    memory: String,
 
     /// How many nodes
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(3..=16))]
@@ -71,7 +74,9 @@ fn main() {
         "{} nodes over {} for {:?}, with --seed {seed}",
         args.nodes, args.transport, args.minutes
     );
-    let (cluster, tally) = (Cluster::start(args.nodes.into(), &args.transport), Tally::default());
+    let memory = if args.memory == "device" { Memory::Device } else { Memory::Host };
+    let cluster = Cluster::start(args.nodes.into(), &args.transport, memory);
+    let tally = Tally::default();
     let mut random = Rng::with_seed(seed);
     let mut lanes: Vec<_> =
         (0..LANES).map(|index| Lane::new(index, &cluster, &tally, random.fork())).collect();
@@ -109,7 +114,9 @@ fn main() {
 }
 
 fn is_flat(warm: &Usage, end: &Usage) -> bool {
-    end.descriptors <= warm.descriptors + SLACK_DESCRIPTORS
+    // How many receive segments a ring has depends on what last overlapped. Each is a descriptor, and
+    // counts here by its bytes.
+    end.descriptors - end.memory_files <= warm.descriptors - warm.memory_files
         && end.mappings <= warm.mappings + SLACK_MAPPINGS
         && end.private_bytes <= warm.private_bytes + SLACK_BYTES
         && end.shared_bytes <= warm.shared_bytes + SLACK_BYTES
@@ -144,6 +151,9 @@ fn storm(
             scope.spawn(move || {
                 let _stop = StopOnDrop(stop);
                 while !stop.load(Relaxed) {
+                    if lane.join_surge() {
+                        continue;
+                    }
                     if behind() {
                         lane.random_request()
                     } else {
@@ -156,7 +166,7 @@ fn storm(
             scope.spawn(move || {
                 let _stop = StopOnDrop(stop);
                 while !stop.load(Relaxed) {
-                    tally.add(format!("fault {}", faults::inject(cluster, &mut random)));
+                    faults::inject(cluster, tally, &mut random);
                 }
             });
         }

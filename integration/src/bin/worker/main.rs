@@ -48,11 +48,15 @@ fn answer(number: u64, outcome: Result<impl Serialize>) {
 fn answer_when_ready<T: Serialize>(
     number: u64,
     timeout: Duration,
-    wait: impl Fn(Option<Duration>) -> Result<T> + Send + 'static,
+    wait: impl Fn(Option<Duration>) -> Result<T> + Clone + Send + 'static,
 ) {
     match wait(Some(Duration::ZERO)) {
         Err(error) if error.kind() == kvferry::ErrorKind::WaitTimedOut => {
-            std::thread::spawn(move || answer(number, wait(Some(timeout))));
+            let task = move || answer(number, wait(Some(timeout)));
+            // A test may leave this process no room for a stack, for a while.
+            while std::thread::Builder::new().spawn(task.clone()).is_err() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
         }
         outcome => answer(number, outcome),
     }
