@@ -74,6 +74,8 @@ pub const TABLE_ENTRIES: usize = 1 << 24;
 pub const TOKENS: usize = 1 << 30;
 /// Open offers in a client, and likewise open pulls.
 pub const OPEN_TRANSFERS: usize = 16_384;
+/// What a client spends on describing the legs that it serves: room for 16,384 legs of a model of 128 layers.
+pub const SERVED_BYTES: usize = 1 << 30;
 /// Ended keys and early releases that a pool remembers.
 pub const REMEMBERED_KEYS: usize = 16_384;
 /// The longest lease or timeout.

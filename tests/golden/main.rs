@@ -54,7 +54,7 @@ fn messages_between_two_workers_keep_their_form() {
     file::variants::<Question>(golden, "Question");
     file::values::<Contents>(golden, "Contents");
     file::values::<Notice>(golden, "Notice");
-    file::variants::<News>(golden, "News");
+    file::variants::<News>(&file::joined(&[golden, include_str!("v2/leg.txt")], "News"), "News");
     file::variants::<DType>(golden, "DType");
 }
 

@@ -66,6 +66,20 @@ fn a_pull_that_skips_everything_succeeds_unanswered_and_releases() {
 }
 
 #[test]
+fn a_pull_for_another_prompt_releases_no_offer_that_it_did_not_need() {
+    let (mut scene, pull) = ranks(4, 2, 2);
+    let skipping = NewPull { tokens: Some(TOKENS), skip_tokens: TOKENS, ..pull.clone() };
+    for sink in [2, 3] {
+        scene.pull(sink, NewPull { fingerprint: b"another".into(), ..skipping.clone() }).unwrap();
+    }
+    assert_eq!(scene.offer_endings(), []);
+    for sink in [2, 3] {
+        assert!(scene.pull(sink, pull.clone()).unwrap().bytes > 0);
+    }
+    assert_eq!(scene.offer_endings(), [(0, OfferEnd::Released), (1, OfferEnd::Released)]);
+}
+
+#[test]
 fn a_decline_ends_offers_that_exist_and_offers_still_to_come() {
     let mut scene = Scene::new([0, 1, 0].map(|rank| Shape::default().rank(rank, 2)));
     scene.offer(0);

@@ -1,6 +1,6 @@
 //! What a pool knows of keys that have no open offer, and which decode ranks are done with one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rangemap::RangeSet;
 
@@ -9,19 +9,25 @@ use crate::limits;
 use crate::wire::OfferEnd;
 use crate::wire::ticket::Key;
 
+/// Twice what one decode engine can have.
+const MOST_RANKS: usize = 2 * limits::TP_SIZE as usize;
+
 /// The decode ranks that have released an offer. They are not known beforehand: each release tells
 /// how many there are.
 #[derive(Debug, Default)]
 pub(super) struct Releases {
     /// The released layers of each `(tp_size, tp_rank)`.
     layers: BTreeMap<(u32, u32), RangeSet<u32>>,
+    /// The ranks whose next release comes from a pull for another prompt.
+    strays: BTreeSet<(u32, u32)>,
     declined: bool,
     complete: bool,
 }
 
 impl Releases {
     pub fn release(&mut self, rank: &Shard) {
-        if rank.check().is_err() || self.layers.len() > 2 * limits::TP_SIZE as usize {
+        let stray = self.strays.remove(&(rank.tp_size, rank.tp_rank));
+        if stray || rank.check().is_err() || self.layers.len() > MOST_RANKS {
             return;
         }
         let Shard { tp_rank, tp_size, layers, total_layers } = rank.clone();
@@ -29,6 +35,12 @@ impl Releases {
         let whole = |layers: &RangeSet<u32>| layers.gaps(&(0..total_layers)).next().is_none();
         self.complete |=
             (0..tp_size).all(|rank| self.layers.get(&(tp_size, rank)).is_some_and(whole));
+    }
+
+    pub fn void_next_release(&mut self, rank: &Shard) {
+        if self.strays.len() <= MOST_RANKS {
+            self.strays.insert((rank.tp_size, rank.tp_rank));
+        }
     }
 
     pub fn decline(&mut self) {
@@ -60,9 +72,10 @@ pub(super) struct History {
 }
 
 impl History {
-    /// The key's entry, made if need be at the cost of the oldest.
+    /// The key's entry, made if need be at the cost of the oldest. An early one grows with each
+    /// release, so it takes a further place each time.
     pub fn entry(&mut self, key: Key) -> &mut Past {
-        if !self.keys.contains_key(&key) {
+        if !matches!(self.keys.get(&key), Some(Past::Ended(_))) {
             if self.order.len() == limits::REMEMBERED_KEYS {
                 self.order.pop_front().and_then(|oldest| self.keys.remove(&oldest));
             }
@@ -108,5 +121,22 @@ mod tests {
         assert_eq!(history.verdict(&key(0)), None);
         assert_eq!(history.verdict(&key(1)), Some(OfferEnd::Revoked));
         assert_eq!(history.keys.len(), limits::REMEMBERED_KEYS);
+    }
+
+    #[test]
+    fn early_releases_are_bounded_together_and_not_for_each_key() {
+        let mut history = History::default();
+        for n in 0..4 * limits::REMEMBERED_KEYS as u32 {
+            let Past::Early(releases) = history.entry(Key::new((n / 512).to_le_bytes())) else {
+                unreachable!()
+            };
+            let rank = Shard { tp_rank: n % 512, tp_size: 1024, layers: 0..1, total_layers: 1 };
+            releases.release(&rank);
+        }
+        let ranks = history.keys.values().map(|past| match past {
+            Past::Early(releases) => releases.layers.len(),
+            Past::Ended(_) => 0,
+        });
+        assert!((512..=limits::REMEMBERED_KEYS).contains(&ranks.sum()));
     }
 }

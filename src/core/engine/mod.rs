@@ -4,6 +4,7 @@
 //! The library is the authority over its blocks: every copy runs inside its transfer's [`Gate`], and
 //! an ending is reported once that gate is closed and empty, whatever the agent does.
 
+mod budget;
 mod frames;
 mod gate;
 mod history;

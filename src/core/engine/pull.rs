@@ -1,6 +1,6 @@
 //! One pull: its legs, and which of its bytes are in place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,9 @@ use super::{Gate, Output, Pool, PullId, check_duration};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::geometry::{self, Blocks, Part, Want, Whereabouts};
 use crate::limits;
-use crate::wire::leg::{Contents, Payload, Question, Reply, Request};
+use crate::wire::leg::{Contents, News, Payload, Question, Reply, Request};
 use crate::wire::local::{Chunk, Open, PathPolicy, Run, Slot, ToAgent, Transport, Welcome};
-use crate::wire::ticket::Ticket;
+use crate::wire::ticket::{Ticket, digest};
 use crate::wire::{LegId, PoolId};
 
 /// The mean run at which reading in place beats two copies: a card needs about a microsecond for
@@ -85,6 +85,7 @@ pub(super) struct Pull {
     pub deadline: Instant,
     pub legs: BTreeMap<LegId, Leg>,
     pub gate: Gate<Result<()>>,
+    fingerprint: Vec<u8>,
     agent: Welcome,
     began: Instant,
     skip_tokens: usize,
@@ -209,6 +210,7 @@ impl Pull {
             sequence: Sequence::new(pool.layout, blocks),
             deadline: now + timeout,
             gate: Gate::new(),
+            fingerprint,
             agent,
             began: now,
             skip_tokens,
@@ -369,6 +371,19 @@ impl Pull {
             self.missing[layer] -= bytes;
             self.bytes += bytes;
         }
+    }
+
+    /// Tells every source that this rank is done. One that has not accepted a leg compares the
+    /// fingerprints now, so that a stray ticket ends no other request's offer.
+    pub fn release(&self, out: &mut Output) {
+        let rank = &self.sequence.layout.shard;
+        let accepted = self.legs.values().filter(|leg| leg.was_sent() && !leg.awaits_reply());
+        let checked: BTreeSet<_> = accepted.map(|leg| leg.ticket).collect();
+        for index in (0..self.tickets.len()).filter(|index| !checked.contains(index)) {
+            let news = News::Expect { rank: rank.clone(), fingerprint: digest(&self.fingerprint) };
+            out.notify(&self.tickets[index..=index], &news);
+        }
+        out.notify(&self.tickets, &News::Release(rank.clone()));
     }
 
     pub fn layers_in_place(&self) -> usize {

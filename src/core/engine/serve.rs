@@ -1,6 +1,7 @@
 //! One leg of a remote pull, as the offering side sees it.
 
 use super::OfferId;
+use super::budget::Charge;
 use super::job::{self, Gather, Job, Purpose};
 use super::offer::Offer;
 use crate::error::{Result, ensure};
@@ -24,11 +25,17 @@ pub(super) struct Served {
     cursor: Cursor,
     seed: u64,
     either_on_device: bool,
+    _charge: Charge,
 }
 
 impl Served {
     /// Checks a request against the offer, and words the acceptance.
-    pub fn accept(id: OfferId, offer: &Offer, request: &Request) -> Result<(Self, Payload)> {
+    pub fn accept(
+        id: OfferId,
+        offer: &Offer,
+        request: &Request,
+        charge: Charge,
+    ) -> Result<(Self, Payload)> {
         let layout = &offer.sequence.layout;
         ensure!(
             request.fingerprint == offer.fingerprint,
@@ -80,6 +87,7 @@ impl Served {
             confirmed: false,
             seed: request.seed,
             either_on_device: on_device || request.on_device,
+            _charge: charge,
         };
         Ok((served, reply))
     }

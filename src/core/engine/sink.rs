@@ -7,7 +7,7 @@ use super::job::{Job, Scatter};
 use super::pull::{Leg, NewPull, Pull};
 use super::{Event, Output, Pool, PullId, check_transfer};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::wire::leg::{News, Payload};
+use crate::wire::leg::Payload;
 use crate::wire::local::{Chunk, Slot, ToAgent, Transport, Welcome};
 use crate::wire::{LegId, PoolId};
 
@@ -219,7 +219,7 @@ fn close(pull: &mut Pull, outcome: Result<()>, out: &mut Output) {
         out.send(ToAgent::Close { leg });
     }
     if matches!(failure, None | Some(ErrorKind::Cancelled)) {
-        out.notify(&pull.tickets, &News::Release(pull.sequence.layout.shard.clone()));
+        pull.release(out);
     }
     pull.gate.close(outcome);
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::budget::{Budget, Charge};
 use super::history::{History, Past};
 use super::job::{Gather, Job};
 use super::offer::{Mark, NewOffer, Offer};
@@ -13,7 +14,7 @@ use crate::geometry::Blocks;
 use crate::limits;
 use crate::wire::leg::{Contents, News, Notice, Payload, Question, Reply, Request};
 use crate::wire::local::{Chunk, Open, Slot, ToAgent};
-use crate::wire::ticket::Key;
+use crate::wire::ticket::{Key, digest};
 use crate::wire::{LegId, OfferEnd, PoolId};
 
 #[derive(Debug, Default)]
@@ -28,6 +29,8 @@ pub(super) struct Source {
     early: BTreeMap<LegId, Early>,
     /// Their deadlines.
     waits: BTreeSet<(Instant, LegId)>,
+    /// What the legs of both kinds may take.
+    budget: Budget,
 }
 
 #[derive(Debug, Default)]
@@ -41,6 +44,7 @@ struct Early {
     pool: PoolId,
     request: Request,
     deadline: Instant,
+    charge: Charge,
 }
 
 // Offers.
@@ -148,6 +152,12 @@ impl Source {
             }
             return;
         }
+        if let News::Expect { rank, fingerprint } = news {
+            if let Some(offer) = offer.filter(|offer| digest(&offer.fingerprint) != fingerprint) {
+                offer.releases.void_next_release(&rank);
+            }
+            return;
+        }
         let releases = match offer {
             Some(offer) => &mut offer.releases,
             None => match keys.history.entry(key) {
@@ -233,14 +243,12 @@ impl Source {
         if self.served.contains_key(&leg) || self.early.contains_key(&leg) {
             return self.refuse(leg, ErrorKind::Protocol.because("a leg was opened twice"), out);
         }
-        match open.request.read::<Request>() {
-            Ok(mut request) => {
+        let read = open.request.read::<Request>();
+        match read.and_then(|request| Ok((self.budget.charge(&request)?, request))) {
+            Ok((charge, mut request)) => {
                 request.direct &= open.direct;
-                self.admit(
-                    leg,
-                    Early { pool: open.source, request, deadline: now + limits::OFFER_WAIT },
-                    out,
-                );
+                let deadline = now + limits::OFFER_WAIT;
+                self.admit(leg, Early { pool: open.source, request, deadline, charge }, out);
             }
             Err(error) => out.send(ToAgent::Refuse { leg, error }),
         }
@@ -277,7 +285,7 @@ impl Source {
             self.early.insert(leg, early);
             return Ok(());
         };
-        let (served, reply) = Served::accept(id, offer, &early.request)?;
+        let (served, reply) = Served::accept(id, offer, &early.request, early.charge)?;
         offer.legs.insert(leg);
         self.served.insert(leg, served);
         out.send(ToAgent::Reply { leg, reply });

@@ -26,4 +26,6 @@ pub(crate) use route::route;
 pub(crate) use runs::runs;
 pub use runs::{Run, Whereabouts};
 pub use shard::Sharding;
+#[cfg(test)]
+pub(crate) use spec::PlaneSpec;
 pub use spec::{Kind, Shard, Spec};

@@ -12,6 +12,7 @@ use crate::wire::ticket::Key;
 
 /// Each payload starts with the oldest version in which its message exists. A library may send a newer
 /// one only on a channel, whose [version](super::channel::Connection::version) both workers speak.
+/// A notice needs no such care, since one that cannot be read is dropped.
 const VERSION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,4 +96,11 @@ pub enum News {
     Decline,
     /// Clocks differ between machines, so only durations cross the wire.
     Renew(Duration),
+    /// Goes before a `Release` whose pull has not had its fingerprint checked against this offer, and
+    /// voids it if the two differ. The first release drops a notice that it cannot read.
+    Expect {
+        rank: Shard,
+        /// The first bytes of the SHA-256 of the pull's fingerprint.
+        fingerprint: [u8; 16],
+    },
 }

@@ -42,7 +42,8 @@ impl fmt::Debug for Key {
     }
 }
 
-fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
+/// The first bytes of SHA-256.
+pub(crate) fn digest<const N: usize>(bytes: &[u8]) -> [u8; N] {
     let hash = Sha256::digest(bytes);
     std::array::from_fn(|index| hash[index])
 }
