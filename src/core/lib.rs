@@ -8,6 +8,7 @@ pub mod copy;
 pub mod cuda;
 pub mod engine;
 pub mod error;
+pub mod exit;
 pub mod follower;
 pub mod fork;
 pub mod geometry;

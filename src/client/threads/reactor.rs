@@ -24,6 +24,10 @@ const RECONNECT: Duration = Duration::from_millis(100);
 /// How long a closing client tries to hand its last releases to an agent that reads slowly.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// Far longer than a card takes over a read. An agent that still lives after this has hung up by choice,
+/// which it does only once its reads have ended.
+const EXIT_WAIT: Duration = Duration::from_secs(10);
+
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
     while !state.closed {
@@ -43,6 +47,7 @@ pub fn run(shared: &Shared) {
         if !state.closed && !dropped {
             state.end_all(error.clone());
         }
+        await_reads(shared, &mut state);
         (state.link, state.queues) = Default::default();
         state.channels.clear();
         state.engine.disconnected(Instant::now());
@@ -57,6 +62,15 @@ pub fn run(shared: &Shared) {
         if !state.closed && !dropped {
             sleep(shared, &mut state, None, Instant::now() + RECONNECT);
         }
+    }
+}
+
+/// Direct reads that the agent has not answered for can write to blocks until it has exited.
+fn await_reads(shared: &Shared, state: &mut Guard<'_>) {
+    let socket = state.link.as_ref().map(|link| link.socket.clone());
+    if let Some(socket) = socket.filter(|_| state.engine.awaits_reads()) {
+        shared.publish(state);
+        MutexGuard::unlocked(state, || kvferry_core::exit::await_peer(&*socket, EXIT_WAIT));
     }
 }
 
