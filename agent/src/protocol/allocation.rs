@@ -14,6 +14,7 @@ impl Core {
     /// An [`Order`](super::Order) has been filled, in its order.
     pub fn allocated(&mut self, now: Instant, order: OrderId, outcome: Result<Vec<Segment>>) {
         self.cx.now = now;
+        self.pools.withdrawn.remove(&order);
         if let Some(ring) = self.pools.ring_awaiting(order) {
             match outcome {
                 Ok(segments) => self.open_ring(ring, segments),
@@ -37,6 +38,7 @@ impl Core {
     /// An order for a ring on a GPU could not be filled.
     pub fn no_device_ring(&mut self, now: Instant, order: OrderId, why: Fallback) {
         self.cx.now = now;
+        self.pools.withdrawn.remove(&order);
         if let Some(ring) = self.pools.ring_awaiting(order) {
             self.pools.fall_back(ring, why, &mut self.cx);
         }

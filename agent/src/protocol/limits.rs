@@ -11,6 +11,11 @@ pub const POOLS_PER_WORKER: usize = 256;
 pub const RINGS_PER_WORKER: usize = 32;
 /// Separate allocations in a pool on the direct path, whose descriptions must fit one frame.
 pub const DIRECT_REGIONS: usize = 256;
+/// Registrations of one worker that were withdrawn while their memory was being made. Each keeps that
+/// memory and its files until it has been made.
+pub const WITHDRAWN_PER_WORKER: usize = 16;
+/// The same for all workers, and for those that have left.
+pub const WITHDRAWN: usize = 256;
 /// Open legs of one worker's pulls.
 pub const LEGS: usize = 65_536;
 /// Open legs of one peer's pulls: more, so that one of its workers cannot shut out the others.

@@ -20,6 +20,8 @@ pub(super) struct Pools {
     pub rings: BTreeMap<RingId, Ring>,
     /// The regions of pools that are gone, which legs may still be reading or writing.
     retiring: Vec<Rc<Regions>>,
+    /// Orders that are being filled for a pool or a ring that is gone, and whose they were.
+    pub withdrawn: BTreeMap<OrderId, WorkerId>,
     last_ring: RingId,
 }
 
@@ -131,6 +133,18 @@ impl Pools {
         ] {
             if count > most {
                 return Err(ErrorKind::Limit.because(format!("the limit is {most} {what}")));
+            }
+        }
+
+        let own = self.withdrawn.values().filter(|&&by| by == worker).count();
+        for (count, most) in
+            [(own, limits::WITHDRAWN_PER_WORKER), (self.withdrawn.len(), limits::WITHDRAWN)]
+        {
+            if count >= most {
+                return Err(ErrorKind::Limit.because(format!(
+                    "the agent is still busy with {most} pools that were closed before they were \
+                     ready; retry"
+                )));
             }
         }
 
@@ -247,7 +261,16 @@ impl Pools {
     /// Says whether the worker had this pool.
     pub fn remove(&mut self, worker: WorkerId, id: PoolId) -> bool {
         let pool = self.pools.extract_if(id..=id, |_, pool| pool.worker == worker).next();
-        pool.map(|(_, pool)| self.retiring.extend(pool.regions)).is_some()
+        let Some((_, pool)) = pool else { return false };
+        self.withdrawn.extend(pool.import.map(|order| (order, worker)));
+        self.retiring.extend(pool.regions);
+        true
+    }
+
+    pub fn remove_ring(&mut self, id: RingId) -> Option<Ring> {
+        let ring = self.rings.remove(&id)?;
+        self.withdrawn.extend(ring.sends.is_empty().then_some((ring.order, ring.place.worker)));
+        Some(ring)
     }
 
     /// Frees the regions that no leg uses any more.

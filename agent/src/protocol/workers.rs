@@ -220,7 +220,7 @@ impl Core {
 
     /// The ring's pools must have been unregistered.
     fn close_ring(&mut self, id: RingId, error: &Error) {
-        let Some(ring) = self.pools.rings.remove(&id) else { return };
+        let Some(ring) = self.pools.remove_ring(id) else { return };
         for send in ring.sends {
             self.cx.tell_worker(ring.place.worker, ToWorker::Unmap { id: send.remote.id });
         }

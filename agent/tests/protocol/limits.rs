@@ -3,7 +3,7 @@
 use kvferry::{Error, ErrorKind};
 use kvferry_agent::protocol::limits::*;
 use kvferry_agent::protocol::peer::{ToSink, ToSource};
-use kvferry_agent::protocol::{Action, RingId};
+use kvferry_agent::protocol::{Action, Purpose, RingId};
 use kvferry_core::wire::local::{Memory, Run, ToAgent, ToWorker};
 use kvferry_core::wire::{LegId, PoolId};
 
@@ -56,6 +56,50 @@ fn the_regions_of_a_direct_pool_are_limited() {
     };
     assert_limit(&[register(DIRECT_REGIONS + 1).unwrap_err()], DIRECT_REGIONS);
     register(DIRECT_REGIONS).unwrap();
+}
+
+#[test]
+fn registering_and_closing_without_end_queues_only_so_much_work() {
+    let mut rig = Rig::new();
+    let worker = rig.worker();
+    rig.holds_orders = |what| matches!(what, Purpose::Import(..));
+    for pool in (1000..).map(PoolId).take(WITHDRAWN_PER_WORKER) {
+        rig.says(worker, ToAgent::Share { memory: Memory::Host, len: REGION });
+        rig.says(worker, ToAgent::Register { pool, gpu: None, host_ring: None });
+        rig.says(worker, ToAgent::Unregister { pool });
+    }
+    assert_limit(&[rig.register(worker, PoolId(999), None).unwrap_err()], WITHDRAWN_PER_WORKER);
+    rig.holds_orders = |_| false;
+    rig.worker();
+    let order = take!(rig, Action::Allocate(order) => order.clone()).remove(0);
+    rig.core.allocated(rig.now, order.id, Ok(make(&order)));
+    rig.register(worker, PoolId(999), None).unwrap();
+}
+
+#[test]
+fn workers_that_come_and_go_without_end_queue_only_so_much_work() {
+    let mut rig = Rig::new();
+    let stayer = rig.worker();
+    rig.holds_orders = |what| matches!(what, Purpose::Send);
+    for _ in 0..WITHDRAWN {
+        let worker = rig.unregistered_worker();
+        rig.says(worker, ToAgent::Register { pool: worker.pool, gpu: None, host_ring: None });
+        rig.core.worker_gone(rig.now, worker.id);
+    }
+    assert_limit(&[rig.register(stayer, PoolId(999), None).unwrap_err()], WITHDRAWN);
+}
+
+#[test]
+fn a_drain_waits_for_a_release_whose_peer_is_being_dialled_but_not_for_ever() {
+    let mut rig = Rig::new();
+    let worker = rig.worker();
+    rig.answers_dials = false;
+    notify(&mut rig, worker, 9);
+    rig.core.drain();
+    rig.says(worker, ToAgent::Draining);
+    assert!(!rig.core.is_drained());
+    rig.wait(LAST_CONNECT_WAIT);
+    assert!(rig.core.is_drained());
 }
 
 #[test]

@@ -65,10 +65,13 @@ impl Routes {
         self.notices
     }
 
-    /// Whether notices are on their way to a peer that is there.
+    /// Whether notices are on their way to a peer that is there, or that a dial may yet reach.
     pub fn is_delivering(&self, cx: &Context) -> bool {
         let is_up = |route: &Route| route.link.is_some_and(|link| cx.is_up(link));
-        self.routes.values().any(|route| !route.notices.is_empty() && is_up(route))
+        let is_new = |notice: &Notice| cx.now < notice.made + limits::LAST_CONNECT_WAIT;
+        self.routes.values().any(|route| {
+            route.notices.values().next_back().is_some_and(|last| is_up(route) || is_new(last))
+        })
     }
 
     /// The link to `agent`, which is dialled if need be.
