@@ -1,7 +1,7 @@
 //! After a restart on the same address, old tickets are refused and the next request works, with no operator.
 
 use kvferry::ErrorKind::*;
-use kvferry_integration::{Geometry, Worker};
+use kvferry_integration::{Geometry, Worker, wait_until};
 
 use crate::fixture::{Halfway, Pair, assert_fails, assert_fails_with_any, sequences, transfer};
 
@@ -12,6 +12,7 @@ over!([tls, plain, tcp, quic]:
     a_restarted_decode_agent_can_pull_the_same_ticket_again,
     a_restarted_prefill_worker_serves_new_tickets_and_no_old_one,
     restarts_of_a_peer_leave_nothing_behind,
+    lost_links_to_a_living_peer_leave_no_connection_behind,
 );
 
 fn restart_prefill(pair: &mut Pair) {
@@ -120,4 +121,30 @@ fn restarts_of_a_peer_leave_nothing_behind(route: &'static str) {
         after.0 <= before.0 && after.1 <= before.1,
         "rings and descriptors: {before:?}, {after:?}"
     );
+}
+
+fn lost_links_to_a_living_peer_leave_no_connection_behind(route: &'static str) {
+    let pair = Pair::new(route);
+    let sockets = || {
+        let usage = [pair.prefill().usage(), pair.decode().usage()];
+        usage.map(|it| it.descriptors - it.memory_files)
+    };
+    let lose_link = || {
+        pair.assert_serves();
+        pair.decode().freeze();
+        pair.prefill().wait_status("the loss of the link", |status| status.peers == 0);
+        wait_until("the agent's silence", || pair.sink.address().is_err());
+        pair.decode().thaw();
+        pair.sink.wait_registered();
+        kvferry_integration::wait_for("the next request", || {
+            crate::fixture::attempt(&pair.source, &pair.sink)
+        });
+    };
+    lose_link();
+    let before = sockets();
+    (0..2).for_each(|_| lose_link());
+    wait_until("as few descriptors as before", || {
+        pair.assert_serves();
+        sockets().iter().zip(before).all(|(now, before)| *now <= before)
+    });
 }

@@ -1,11 +1,15 @@
 //! The TCP connections that UCX keeps for the `tcp` transport. NIXL shows neither how far a write has
 //! got nor a way to give it up, so the agent finds them among its own descriptors and asks the kernel.
 //!
-//! This happens only for a write that is overdue or abandoned, and no call here waits.
+//! This happens only for a write that is overdue or abandoned, and when a peer is learned or forgotten.
+//! No call here waits for the network.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Shutdown, TcpStream};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::path::PathBuf;
+use std::sync::Mutex;
 
 use nix::libc;
 use nix::sys::socket::{SockaddrStorage, getpeername};
@@ -43,6 +47,65 @@ pub fn sever(peer: IpAddr) {
     }
 }
 
+/// The connections that one NIXL agent made to one peer. Dropping this shuts them down.
+///
+/// When a peer is forgotten, UCX keeps its connection in case the peer still sends on it, and makes a new
+/// one next time. Each lost link would so cost both agents a descriptor until one of them exits.
+pub(super) struct Dialled {
+    /// Whatever any thread opened meanwhile, by descriptor and by the kernel's name for it.
+    opened: Vec<(RawFd, PathBuf)>,
+    /// The peer's UCX address. Its format is private, but it holds the port that UCX dials.
+    address: Vec<u8>,
+}
+
+impl Dialled {
+    /// Notes what `dial` opens to the peer at `address`.
+    pub fn by<T>(address: &[u8], dial: impl FnOnce() -> T) -> (Self, T) {
+        // A scout and a mover dial the same ports, and must not take each other's connections.
+        static DIALLING: Mutex<()> = Mutex::new(());
+        let _alone = DIALLING.lock();
+        let named = || -> Option<HashSet<_>> {
+            Some(descriptors()?.into_iter().filter_map(|fd| Some((fd, name(fd)?))).collect())
+        };
+        let (before, outcome, after) = (named(), dial(), named());
+        let opened = before.zip(after).map(|(before, after)| Vec::from_iter(&after - &before));
+        (Self { opened: opened.unwrap_or_default(), address: address.into() }, outcome)
+    }
+}
+
+impl Drop for Dialled {
+    fn drop(&mut self) {
+        for (fd, known_as) in &self.opened {
+            let Some(stream) = duplicate(*fd) else { continue };
+            let is_named = |port: u16| self.address.windows(2).any(|it| it == port.to_be_bytes());
+            if name(stream.as_raw_fd()).as_ref() == Some(known_as)
+                && stream.peer_addr().is_ok_and(|peer| is_named(peer.port()))
+            {
+                // UCX closes both ends once it sees this.
+                let _ = stream.shutdown(Shutdown::Both);
+            }
+        }
+    }
+}
+
+/// `None` if there is no descriptor to list them with.
+fn descriptors() -> Option<Vec<RawFd>> {
+    let entries = std::fs::read_dir("/proc/self/fd").ok()?.flatten();
+    Some(entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect())
+}
+
+fn name(fd: RawFd) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{fd}")).ok()
+}
+
+/// The caller must check that it is the connection that was meant.
+fn duplicate(fd: RawFd) -> Option<TcpStream> {
+    // SAFETY: duplicating changes nothing, whatever the number means by now.
+    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
+    // SAFETY: the duplicate is new, so nothing else owns it.
+    (copy >= 0).then(|| unsafe { TcpStream::from_raw_fd(copy) })
+}
+
 /// Duplicates of this process's TCP connections to `peer`.
 fn to(peer: IpAddr) -> impl Iterator<Item = (TcpStream, libc::tcp_info)> {
     let is_to_peer = move |fd: RawFd| {
@@ -51,13 +114,9 @@ fn to(peer: IpAddr) -> impl Iterator<Item = (TcpStream, libc::tcp_info)> {
         let v6 = address.and_then(|it| Some(IpAddr::from(it.as_sockaddr_in6()?.ip())));
         v4.or(v6).is_some_and(|ip| ip.to_canonical() == peer.to_canonical())
     };
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let fds: Vec<RawFd> = entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
-    fds.into_iter().filter(move |fd| is_to_peer(*fd)).filter_map(move |fd| {
-        // SAFETY: duplicating changes nothing, whatever the number means by now.
-        let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) };
-        // SAFETY: the duplicate is new, so nothing else owns it.
-        let stream = (copy >= 0).then(|| unsafe { TcpStream::from_raw_fd(copy) })?;
+    descriptors().into_iter().flatten().filter(move |fd| is_to_peer(*fd)).filter_map(move |fd| {
+        let stream = duplicate(fd)?;
+        let copy = stream.as_raw_fd();
         // SAFETY: it holds only integers.
         let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
         let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);

@@ -9,6 +9,7 @@ use kvferry_core::cuda::Gpu;
 use kvferry_core::wire::SegmentId;
 use nixl_sys::{Agent, AgentConfig, MemType, RegDescList, XferDescList, XferOp, XferRequest};
 
+use super::connections::Dialled;
 use super::fabric::{Fabric, Pending, Span, setup};
 use crate::planes::buffer::Buffer;
 use crate::protocol::LinkId;
@@ -29,6 +30,7 @@ pub(super) struct Nixl {
     target: Agent,
     connection: Vec<u8>,
     peers: HashMap<String, Peer>,
+    transport: Transport,
     /// Over EFA it does all the writing, and `peers` stays empty.
     fabric: Option<Fabric>,
 }
@@ -43,6 +45,8 @@ struct Peer {
     /// The first region that was learned for each pair of a GPU here and a GPU there. UCX maps it to
     /// see that it can, and keeps it mapped until the peer is forgotten. `None` once that has happened.
     first: HashMap<(u32, u32), Option<SegmentId>>,
+    /// Over TCP, the connections to it.
+    dialled: Option<Dialled>,
 }
 
 impl Peer {
@@ -51,7 +55,7 @@ impl Peer {
         if self.stale && self.running == 0 {
             // NIXL has done this by itself if it saw the peer disconnect.
             let _ = agent.invalidate_remote_md(name);
-            (self.regions, self.stale) = (HashMap::new(), false);
+            (self.regions, self.stale, self.dialled) = (HashMap::new(), false, None);
             self.first.values_mut().for_each(|region| *region = None);
         }
     }
@@ -104,8 +108,8 @@ impl Nixl {
             let fabric = Fabric::start()?;
             let (target, connection) =
                 (fabric.target.agent.clone(), fabric.target.connection.clone());
-            let (agent, fabric) = (target.clone(), Some(fabric));
-            return Ok(Self { device: device.into(), agent, target, connection, peers, fabric });
+            let (device, agent, fabric) = (device.into(), target.clone(), Some(fabric));
+            return Ok(Self { device, agent, target, connection, peers, transport, fabric });
         }
         let target = start_agent(device, true)?;
         let agent = match transport {
@@ -113,7 +117,8 @@ impl Nixl {
             _ => target.clone(),
         };
         let connection = target.get_local_partial_md(&RegDescList::new(MemType::Dram)?, None)?;
-        Ok(Self { device: device.into(), agent, target, connection, peers, fabric: None })
+        let device = device.into();
+        Ok(Self { device, agent, target, connection, peers, transport, fabric: None })
     }
 
     /// One that only writes, and has no progress thread. Such a thread would spin on UCX's lock for as
@@ -124,7 +129,8 @@ impl Nixl {
         }
         let agent = start_agent(device, false)?;
         let (target, connection, peers) = (agent.clone(), Vec::new(), HashMap::new());
-        Ok(Self { device: device.into(), agent, target, connection, peers, fabric: None })
+        let device = device.into();
+        Ok(Self { device, agent, target, connection, peers, transport, fabric: None })
     }
 
     /// The same agents, for another thread to register memory with. It knows no peers.
@@ -132,7 +138,8 @@ impl Nixl {
         let (agent, target) = (self.agent.clone(), self.target.clone());
         let (device, connection) = (self.device.clone(), self.connection.clone());
         let fabric = self.fabric.as_ref().map(Fabric::share);
-        Self { device, agent, target, connection, peers: HashMap::new(), fabric }
+        let (peers, transport) = (HashMap::new(), self.transport);
+        Self { device, agent, target, connection, peers, transport, fabric }
     }
 
     /// The agent to register memory with, given whether peers are to reach it.
@@ -213,13 +220,21 @@ impl Nixl {
             peer.refresh(name, &self.agent);
             return Ok(false);
         }
-        let connection = peer.regions.is_empty().then_some(&access.connection);
-        for blob in connection.into_iter().chain([&access.registration]) {
-            let loaded = self.agent.load_remote_md(blob).map_err(failed("connect to the peer"));
-            loaded
-                .and_then(|theirs| if theirs == name { Ok(()) } else { Err(unreachable()) })
-                .inspect_err(|_| peer.stale = true)?;
-        }
+        let load = |blob| {
+            let theirs = self.agent.load_remote_md(blob).map_err(failed("connect to the peer"))?;
+            if theirs == name { Ok(()) } else { Err(unreachable()) }
+        };
+        let connected = match (peer.regions.is_empty(), self.transport) {
+            (false, _) => Ok(()),
+            (true, Transport::Tcp) => {
+                let (dialled, loaded) =
+                    Dialled::by(&access.connection, || load(&access.connection));
+                peer.dialled = Some(dialled);
+                loaded
+            }
+            (true, _) => load(&access.connection),
+        };
+        connected.and_then(|()| load(&access.registration)).inspect_err(|_| peer.stale = true)?;
         if let Some(gpus) = here.zip(access.device) {
             peer.first.entry(gpus).or_insert(Some(region.id));
         }
@@ -271,7 +286,10 @@ impl Nixl {
 
     fn forget_unused(&mut self) {
         let unused = self.peers.extract_if(|_, peer| peer.links.is_empty() && peer.running == 0);
-        unused.for_each(|(name, _)| drop(self.agent.invalidate_remote_md(&name)));
+        for (name, peer) in unused {
+            let _ = self.agent.invalidate_remote_md(&name);
+            drop(peer.dialled);
+        }
     }
 }
 
