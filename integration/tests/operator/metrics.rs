@@ -22,10 +22,14 @@ struct Pair {
 
 impl Pair {
     fn new(transport: &str) -> Self {
+        Self::with(transport, "")
+    }
+
+    fn with(transport: &str, args: &str) -> Self {
         let (network, identity) = (Network::create(), Identity::create());
         let [prefill, decode] = [(); 2].map(|()| {
             let agent = AgentCommand::new(&network.add_node(), &identity, transport);
-            agent.args(&format!("--metrics {METRICS}")).start()
+            agent.args(&format!("--metrics {METRICS} {args}")).start()
         });
         let register = |agent| Worker::start(agent).register(&Geometry::default());
         Self { source: register(&prefill), sink: register(&decode), prefill, decode }
@@ -159,6 +163,30 @@ fn every_ending_is_counted_once_including_those_that_only_the_library_sees() {
     let refused = format!("errors_total{{peer=\"{}\",kind=\"revoked\"}}", prefill.address);
     wait_value(decode, &refused, 1.0);
     assert!(!get(prefill, "", "/metrics").1.contains(&offer.ticket));
+}
+
+#[test]
+fn a_slot_that_is_damaged_in_the_ring_fails_its_pull_and_is_counted() {
+    let Pair { source, sink, decode, .. } = &Pair::with("quic", "--silence 60s");
+    let sequence = Sequence::new(1, 0..8, 128);
+    source.fill(&sequence);
+    let streamed = OfferArgs { streamed: true, ..OfferArgs::default() };
+    let offer = source.offer_with(&sequence, streamed).unwrap();
+    let pull = sink.pull([&offer.ticket], &sequence);
+    offer.advance(None, Some(1));
+    pull.wait_layers(1).unwrap();
+    sink.worker.freeze();
+    let before = decode.status().bytes_received;
+    offer.advance(None, None);
+    decode.wait_status("a slot that waits for its worker", |now| now.bytes_received > before);
+    decode.node().run(&format!(
+        "for file in $(find /proc/{}/fd -lname '/memfd:*'); do \
+         head -c $(stat -Lc %s $file) /dev/zero 1<>$file; done",
+        decode.pid()
+    ));
+    sink.worker.thaw();
+    assert_eq!(pull.wait().unwrap_err().kind(), kvferry::ErrorKind::Corrupt);
+    wait_value(decode, "pulls_total{outcome=\"corrupt\"}", 1.0);
 }
 
 #[test]

@@ -116,6 +116,17 @@ fn garbage_on_the_socket_is_cut_off_and_harms_nobody() {
 }
 
 #[test]
+fn a_worker_that_asks_and_never_reads_is_cut_off_and_harms_nobody() {
+    let pair = on_loopback();
+    let (mut deaf, mut requests) = (RawWorker::greet(pair.prefill()), Vec::new());
+    (0..1000).for_each(|_| push_frame(&ToAgent::Status, &mut requests));
+    // Each answer has hundreds of bytes, so a thousand such writes would ask for far too many.
+    assert!((0..1000).any(|_| deaf.socket.write_all(&requests).is_err()));
+    pair.prefill().wait_for_log("does not read its agent's messages");
+    pair.assert_serves();
+}
+
+#[test]
 fn a_worker_of_an_incompatible_version_is_told_both_versions() {
     let pair = on_loopback();
     let mut hello = Hello::default();

@@ -19,6 +19,10 @@ use crate::protocol::{LinkId, Write};
 /// A stream starts with its segment, slot and length, each a little-endian `u64`.
 type Header = [[u8; 8]; 3];
 
+fn header(slot: Slot, len: usize) -> Header {
+    [slot.segment.0, slot.index.into(), len as u64].map(u64::to_le_bytes)
+}
+
 pub(super) async fn send(
     front: Rc<dyn Front>,
     connection: Connection,
@@ -28,8 +32,7 @@ pub(super) async fn send(
 ) {
     let outcome = async {
         let (mut stream, mut answer) = connection.open_bi().await.map_err(broken)?;
-        let header: Header =
-            [write.to.id.0, write.index.into(), write.len as u64].map(u64::to_le_bytes);
+        let header = header(Slot { segment: write.to.id, index: write.index }, write.len);
         stream.write_all(header.as_flattened()).await.map_err(broken)?;
         for offset in (0..write.len).step_by(PIECE_BYTES) {
             let len = PIECE_BYTES.min(write.len - offset);
@@ -84,4 +87,19 @@ async fn receive(front: &dyn Front, link: LinkId, streams: (SendStream, RecvStre
     }
     answer.write_all(&[1]).await.map_err(broken)?;
     answer.finish().map_err(broken)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Released agents read this, so it never changes.
+    #[test]
+    fn a_streams_header_keeps_its_form() {
+        let header = header(Slot { segment: SegmentId(0x0102), index: 3 }, 0x04_0506);
+        assert_eq!(
+            header.as_flattened(),
+            b"\x02\x01\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x06\x05\x04\0\0\0\0\0"
+        );
+    }
 }
