@@ -50,6 +50,8 @@ const EXPECTED: &[&str] = &[
     "offer: expired",
     "offer: released",
     "agent drained",
+    "overload weathered",
+    "bad peers isolated",
     "copy outlived its agent",
     "layers arrived early",
     "segment recalled",
@@ -117,7 +119,8 @@ fn run(seeds: Range<u64>, trace: bool) -> Tally {
             if seed >= seeds.end {
                 return Ok(tally);
             }
-            let Ok(seen) = catch_unwind(|| World::run(seed, trace)) else {
+            let schedule = || overload::run(seed).unwrap_or_else(|| World::run(seed, trace));
+            let Ok(seen) = catch_unwind(schedule) else {
                 next.store(seeds.end, Relaxed);
                 return Err(seed);
             };

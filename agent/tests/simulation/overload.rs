@@ -1,4 +1,4 @@
-//! Directed tests of more work than a link can carry, and of many bad peers. Every time in them is simulated.
+//! Schedules with more work than a link can carry, or with many bad peers. Every time in them is simulated.
 
 use fastrand::Rng;
 
@@ -8,7 +8,7 @@ use crate::figures::{Log, TOKEN_BYTES, fabric};
 use crate::site::Site;
 use crate::time::{MS, Micros, SECOND};
 use crate::worker::Seat;
-use crate::world::World;
+use crate::world::{Tally, World};
 
 /// Tokens that make 15 MiB, and fill blocks of any of the sizes that are drawn.
 const TOKENS: usize = 60;
@@ -38,28 +38,26 @@ impl World {
     }
 }
 
-#[test]
-fn with_twice_the_work_that_fits_nine_tenths_of_what_could_finish_does() {
+/// With twice the work that fits, nine tenths of what could finish does.
+fn overload(seed: u64, rate: f64, sources: usize, sinks: usize) -> World {
     const FIT: usize = 20;
-    // 200 Mb/s and 2 Gb/s, from one worker and from eight.
-    for (rate, sources) in [(25.0, 1), (25.0, 8), (250.0, 8)] {
-        let workers = [vec![0; sources], vec![1; 2]].concat();
-        let mut world = cluster(sources as u64, rate, &workers, 2 * FIT);
-        for request in 0..2 * FIT {
-            world.request(request % sources, sources + request / sources % 2, false);
-        }
-        world.advance(((FIT * TOKENS * TOKEN_BYTES) as f64 / rate) as Micros + MS);
-        let (done, status) = (world.successes(), world.agents[0].core.status());
-        println!("{rate} B/µs, {sources} workers: {done} of {FIT}, {} queued", status.queued_legs);
-        assert!((FIT * 9 / 10..=FIT).contains(&done), "overload finished {done} pulls");
-        assert!(status.queued_legs as usize >= FIT / 2 && status.waited_seconds > 0.0);
+    let workers = [vec![0; sources], vec![1; sinks]].concat();
+    let mut world = cluster(seed, rate, &workers, 2 * FIT);
+    for request in 0..2 * FIT {
+        world.request(request % sources, sources + request / sources % sinks, false);
     }
+    world.advance(((FIT * TOKENS * TOKEN_BYTES) as f64 / rate) as Micros + MS);
+    let (done, status) = (world.successes(), world.agents[0].core.status());
+    let setting = format!("{rate} B/µs, {sources} workers to {sinks}");
+    assert!((FIT * 9 / 10..=FIT).contains(&done), "overload finished {done} pulls, at {setting}");
+    assert!(status.queued_legs as usize >= FIT / 2 && status.waited_seconds > 0.0);
+    world.note("overload weathered");
+    world
 }
 
-#[test]
-fn sixteen_unreachable_sinks_leave_a_healthy_one_its_latency() {
-    const BAD: usize = 16;
-    let mut world = cluster(0, 5000.0, &(0..BAD + 2).collect::<Vec<_>>(), BAD);
+/// Beside `bad` unreachable sinks, a healthy one keeps its latency to within a fifth.
+fn isolation(seed: u64, bad: usize) -> World {
+    let mut world = cluster(seed, 5000.0, &(0..bad + 2).collect::<Vec<_>>(), bad);
     let median = |world: &mut World| {
         let mut times = [(); 5].map(|()| {
             let (began, before) = (world.now, world.successes());
@@ -75,7 +73,7 @@ fn sixteen_unreachable_sinks_leave_a_healthy_one_its_latency() {
         (times[2], times[4])
     };
     let (normal, _) = median(&mut world);
-    for node in 2..BAD + 2 {
+    for node in 2..bad + 2 {
         let until = world.now + 5 * SECOND;
         let outage = Outage { card: (node, 0), towards: None, trouble: Trouble::Silent, until };
         world.fabric.outages.push(outage);
@@ -83,10 +81,42 @@ fn sixteen_unreachable_sinks_leave_a_healthy_one_its_latency() {
     }
     world.advance(SECOND);
     let (beside, worst) = median(&mut world);
-    println!("{normal} µs alone, and {beside} µs beside them, at worst {worst} µs");
-    assert!(beside <= normal * 12 / 10 && worst <= 2 * normal, "bad peers delayed a good one");
+    assert!(
+        beside <= normal * 12 / 10 && worst <= 2 * normal,
+        "bad peers delayed a good one: {normal} µs alone, {beside} µs beside {bad}, at worst {worst} µs"
+    );
 
     // Their writes land with other bytes than they began with, and every pull is checked.
     world.advance(6 * SECOND);
-    assert_eq!(world.successes(), 10 + BAD, "a stalled pull was lost");
+    assert_eq!(world.successes(), 10 + bad, "a stalled pull was lost");
+    world.note("bad peers isolated");
+    world
+}
+
+/// These take far more steps than other schedules, so one seed in this many is of each kind.
+const RARITY: u64 = 250;
+
+/// Runs the seed's schedule if it is one of these two, with its sizes drawn.
+pub fn run(seed: u64) -> Option<Tally> {
+    let mut rng = Rng::with_seed(seed);
+    let world = match RARITY - seed % RARITY {
+        // From 200 Mb/s to 2 Gb/s.
+        1 => overload(seed, rng.u8(25..=250).into(), rng.usize(1..=8), rng.usize(1..=2)),
+        2 => isolation(seed, rng.usize(2..=16)),
+        _ => return None,
+    };
+    Some(world.tally)
+}
+
+#[test]
+fn with_twice_the_work_that_fits_nine_tenths_of_what_could_finish_does() {
+    for (rate, sources) in [(25.0, 1), (25.0, 8), (250.0, 8)] {
+        let done = overload(sources as u64, rate, sources, 2).successes();
+        println!("{rate} B/µs, {sources} workers: {done} pulls finished");
+    }
+}
+
+#[test]
+fn sixteen_unreachable_sinks_leave_a_healthy_one_its_latency() {
+    isolation(0, 16);
 }
