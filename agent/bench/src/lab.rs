@@ -164,7 +164,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// Offers the jobs in place of any earlier ones, and returns the seconds of each `offer` call.
+    /// Offers the jobs in place of earlier ones that were as `ready`, and returns the seconds of each `offer` call.
     pub fn offer(&self, jobs: &mut [Job], ready: bool) -> Result<Vec<f64>> {
         let made: Vec<(String, f64)> =
             self.worker.process.call(ToWorker::Offer { jobs: jobs.into(), ready })?;

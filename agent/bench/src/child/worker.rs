@@ -22,8 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(300);
 pub struct Worker {
     nixl: Nixl,
     multiplier: Option<Multiplier>,
-    started: Option<Pull>,
+    /// Requests about a started pull mean the last of these.
+    started: Vec<Pull>,
     offers: Vec<Offer>,
+    /// The offers that were not ready when they were made.
+    streamed: Vec<Offer>,
     /// Each shape is a pool of its own over the same memory.
     pools: HashMap<Shape, Pool>,
     client: Option<Client>,
@@ -51,26 +54,27 @@ impl Worker {
             ToWorker::Pull { jobs, pace } => answer(self.pull_all(&jobs, pace)?),
             ToWorker::Start(job) => {
                 let (pull, ..) = self.pull(&job)?;
-                self.started.insert(pull).wait_layers_blocking(1, None)?;
+                pull.wait_layers_blocking(1, None)?;
+                self.started.push(pull);
                 answer(())
             }
             ToWorker::IsRunning => {
-                answer(self.started.as_ref().is_some_and(|pull| pull.ended().is_none()))
+                answer(self.started.last().is_some_and(|pull| pull.ended().is_none()))
             }
             ToWorker::Alone { job, copies } => answer(plan::time(&job, &self.memory()?, copies)?),
             ToWorker::Reach { layers, within } => {
-                let pull = self.started.as_ref().context("no pull is open")?;
+                let pull = self.started.last().context("no pull is open")?;
                 pull.wait_layers_blocking(layers, Some(within))?;
                 answer(())
             }
             ToWorker::Finish { within } => {
-                let pull = self.started.take().context("no pull is open")?;
+                let pull = self.started.pop().context("no pull is open")?;
                 let outcome = pull.wait_blocking(within);
                 ensure!(pull.ended().is_some(), "the pull has neither succeeded nor failed");
                 answer((now(), outcome.err().map(|error| error.kind().name())))
             }
             ToWorker::Cancel => {
-                let pull = self.started.take().context("no pull is open")?;
+                let pull = self.started.pop().context("no pull is open")?;
                 ensure!(pull.ended().is_none(), "the pull ended before it could be cancelled");
                 let began = now();
                 pull.cancel();
@@ -109,8 +113,12 @@ impl Worker {
         Ok(self.pools.entry(shape).or_insert(pool).clone())
     }
 
+    fn offers(&mut self, ready: bool) -> &mut Vec<Offer> {
+        if ready { &mut self.offers } else { &mut self.streamed }
+    }
+
     fn offer(&mut self, jobs: &[Job], ready: bool) -> Result<Vec<(String, f64)>> {
-        self.offers.clear();
+        self.offers(ready).clear();
         let mut made = Vec::new();
         for job in jobs {
             let pool = self.pool(job.source)?;
@@ -120,13 +128,13 @@ impl Worker {
                 pool.offer(&job.from, job.tokens(), options.lease(PATIENCE).ready(ready))?;
             let seconds = now() - began;
             made.push((offer.ticket().into(), seconds));
-            self.offers.push(offer);
+            self.offers(ready).push(offer);
         }
         Ok(made)
     }
 
     fn advance(&self, layers: usize, seconds: f64) -> Result<f64> {
-        let offer = self.offers.first().context("no offer is open")?;
+        let offer = self.streamed.first().context("no offer is open")?;
         let (began, mut last) = (now(), 0.0);
         for layer in 1..=layers {
             sleep_until(began + seconds * layer as f64 / layers as f64);

@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{MIB, both, microseconds, milliseconds, one_page, paged};
-use crate::lab::{Lab, Member, Pair, SOURCE};
+use crate::lab::{Lab, Member, Pair, SINK, SOURCE};
 use crate::protocol::{Pace, Pulled, ToWorker, now};
 use crate::report::{Figure, median, quantile};
 use crate::workload::Workload;
@@ -18,6 +18,11 @@ const PULLS: usize = 200;
 const TO_FAIL: Duration = Duration::from_secs(20);
 /// Ample for the ready layers to arrive, and shorter than that silence.
 const TO_STALL: Duration = Duration::from_secs(2);
+
+/// How many peers freeze at once.
+const CROWD: usize = 16;
+/// Ample for an agent to notice that they have, and shorter than the silence.
+const TO_NOTICE: Duration = Duration::from_secs(1);
 
 type Victim = (&'static str, fn(&Pair) -> i32);
 const SOURCE_WORKER: Victim = ("source worker", |pair| pair.source.worker.pid);
@@ -73,7 +78,57 @@ pub fn faults(lab: &Lab) -> Result<Vec<Figure>> {
             microseconds(format!("the same, another peer's {name} frozen"), beside),
         ));
     }
+    for side in [SOURCE, SINK] {
+        figures.extend(beside_a_frozen_crowd(lab, &workload, side)?);
+    }
     Ok(figures)
+}
+
+/// Small pulls between two workers, one of which has open transfers with many frozen nodes on `side`.
+fn beside_a_frozen_crowd(lab: &Lab, workload: &Workload, side: usize) -> Result<[Figure; 2]> {
+    let pair = lab.pair(workload.source.bytes())?;
+    let crowd = (0..CROWD).map(|_| lab.member(side, workload.source.bytes()));
+    let crowd = crowd.collect::<Result<Vec<_>>>()?;
+    let advance = |source: &Member, layers| {
+        source.worker.process.call::<f64>(ToWorker::Advance { layers, seconds: 0.0 })
+    };
+    let offer_one_layer = |source: &Member| {
+        let mut jobs = workload.jobs(source.worker.seed, 1);
+        source.offer(&mut jobs, false)?;
+        advance(source, 1).map(|_| jobs.remove(0))
+    };
+    let name = format!("{CROWD} frozen {}", if side == SOURCE { "sources" } else { "sinks" });
+    let sinks: Vec<_> = crowd.iter().map(|it| if side == SINK { it } else { &pair.sink }).collect();
+    let rounds = lab.repeat(&format!("faults: beside {name}"), || {
+        let alone = small_pulls(&pair.source, &pair.sink)?;
+        let jobs = match side {
+            SOURCE => crowd.iter().map(offer_one_layer).collect::<Result<_>>()?,
+            _ => vec![offer_one_layer(&pair.source)?; CROWD],
+        };
+        for (sink, job) in sinks.iter().zip(jobs) {
+            sink.worker.process.tell(ToWorker::Start(job))?;
+        }
+        let pids = crowd.iter().flat_map(|member| [member.worker.pid, member.agent.pid]);
+        let frozen = pids.map(|pid| Struck::with(Signal::SIGSTOP, pid));
+        let frozen = frozen.collect::<Result<Vec<_>>>()?;
+        if side == SINK {
+            advance(&pair.source, workload.source.layers - 1)?;
+        }
+        std::thread::sleep(TO_NOTICE);
+        let beside = small_pulls(&pair.source, &pair.sink)?;
+        drop(frozen);
+        for sink in &sinks {
+            sink.worker.process.call::<f64>(ToWorker::Cancel)?;
+        }
+        std::thread::sleep(TO_NOTICE);
+        Ok((alone, beside))
+    })?;
+    let alone = median(rounds.iter().flat_map(|round| &round.0).map(Pulled::seconds));
+    let beside = median(rounds.iter().flat_map(|round| &round.1).map(Pulled::seconds));
+    Ok(both(
+        microseconds(format!("one-page pull, before {name}"), alone),
+        microseconds(format!("the same, beside {name}"), beside),
+    ))
 }
 
 /// Returns with bytes flowing, in a pull that cannot succeed because its last layer is never ready.
