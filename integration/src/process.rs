@@ -150,7 +150,8 @@ impl Process {
         );
         let text = self.shell.run(&script, b"");
         let numbers: Vec<u64> = text.split_whitespace().flat_map(str::parse).collect();
-        let [private, shared, descriptors, mappings, memory_files, user, system] = numbers[..] else {
+        let [private, shared, descriptors, mappings, memory_files, user, system] = numbers[..]
+        else {
             panic!("/proc said {text:?}");
         };
         let cpu = Duration::from_millis(10 * (user + system));

@@ -86,6 +86,8 @@ pub enum Command {
     Drop {
         handle: u64,
     },
+    /// Starts this many threads for all later waits, which then need no new address space.
+    KeepThreads(usize),
     /// Queues GPU work on the worker's stream that runs for `time`, and then leaves the whole pool as
     /// `Fill` would leave a new one.
     FillSlowly {

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use kvferry_integration::script::Command;
 use kvferry_integration::{
     Agent, AgentCommand, Geometry, Identity, Layout, Memory, Network, Pool, Usage, Worker,
 };
@@ -52,11 +53,11 @@ impl Cluster {
         let mut places = (0..nodes).cycle();
         let mut start = |engine, geometry| {
             let node = places.next().expect("a cycle has no end");
-            let pool = Worker::start(&agents[node]).register(&Geometry { memory, ..geometry });
+            let pool = start_rank(&agents[node], &Geometry { memory, ..geometry });
             Rank { node, engine, pool: Mutex::new(pool) }
         };
-        let engines =
-            (0..nodes + 2).map(|index| engine(index).into_iter().map(|rank| start(index, rank)).collect());
+        let engines = (0..nodes + 2)
+            .map(|index| engine(index).into_iter().map(|rank| start(index, rank)).collect());
         Self {
             engines: engines.collect(),
             network,
@@ -91,6 +92,13 @@ impl Cluster {
             .chain(workers)
             .collect()
     }
+}
+
+/// A new worker, with one pool.
+pub fn start_rank(agent: &Agent, geometry: &Geometry) -> Pool {
+    let worker = Worker::start(agent);
+    worker.call::<()>(Command::KeepThreads(LANES)).expect("threads start");
+    worker.register(geometry)
 }
 
 /// The ranks of one of several ways to hold the same model, which has 2 KiB a token.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvferry_core::limits::SILENCE;
-use kvferry_integration::{Process, Shortage, Worker};
+use kvferry_integration::{Process, Shortage};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, start_rank};
 use crate::tally::Tally;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,7 +86,7 @@ pub fn inject(cluster: &Cluster, tally: &Tally, random: &mut Rng) {
             let geometry = rank.pool.lock().geometry.clone();
             worker.kill();
             sleep(time);
-            *rank.pool.lock() = Worker::start(&agent).register(&geometry);
+            *rank.pool.lock() = start_rank(&agent, &geometry);
         }
         AgentPaused => pause(&[&agent], time),
         WorkerPaused => pause(&[worker], time),

@@ -4,6 +4,7 @@ mod cache;
 mod fork;
 mod gpu;
 mod misplaced;
+mod waiters;
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -48,15 +49,11 @@ fn answer(number: u64, outcome: Result<impl Serialize>) {
 fn answer_when_ready<T: Serialize>(
     number: u64,
     timeout: Duration,
-    wait: impl Fn(Option<Duration>) -> Result<T> + Clone + Send + 'static,
+    wait: impl Fn(Option<Duration>) -> Result<T> + Send + 'static,
 ) {
     match wait(Some(Duration::ZERO)) {
         Err(error) if error.kind() == kvferry::ErrorKind::WaitTimedOut => {
-            let task = move || answer(number, wait(Some(timeout)));
-            // A test may leave this process no room for a stack, for a while.
-            while std::thread::Builder::new().spawn(task.clone()).is_err() {
-                std::thread::sleep(Duration::from_millis(10));
-            }
+            waiters::run(move || answer(number, wait(Some(timeout))));
         }
         outcome => answer(number, outcome),
     }
@@ -148,6 +145,7 @@ impl Worker {
                 let gpu = self.gpu.get_or_insert_with(Gpu::new);
                 gpu.spin_then_copy(time, image.device(), cache.device());
             }
+            Command::KeepThreads(count) => waiters::keep(count),
             Command::Stall => self.gpu().stall(),
             Command::Resume => self.gpu().resume(),
             Command::RecordEvent => self.gpu().record_event(),
