@@ -14,6 +14,9 @@ use crate::planes::buffer::Buffer;
 pub(super) const PIECE_BYTES: usize = 256 << 10;
 /// Pieces that are kept for reuse, as fresh memory costs more in page faults than the copy does.
 const SPARE_PIECES: usize = 32;
+/// Pieces start on a cache line, as slots do. The allocator's own address is 16 bytes into a page, and
+/// some AMD processors copy to there from the start of a page several times more slowly.
+const ALIGN: usize = 64;
 
 #[derive(Clone, Default)]
 pub(super) struct Pieces {
@@ -23,10 +26,11 @@ pub(super) struct Pieces {
 impl Pieces {
     /// Copies `len` bytes, at most [`PIECE_BYTES`], from `offset` in a slot.
     pub fn copy(&self, from: &Buffer, slot: u32, offset: usize, len: usize) -> Result<Bytes> {
-        let memory = self.spare.lock().pop().unwrap_or_else(|| vec![0; PIECE_BYTES]);
+        let memory = self.spare.lock().pop().unwrap_or_else(|| vec![0; ALIGN + PIECE_BYTES]);
+        let start = memory.as_ptr().addr().wrapping_neg() % ALIGN;
         let mut piece = CopiedPiece { memory, home: self.clone() };
-        from.read(slot, offset, &mut piece.memory[..len])?;
-        Ok(Bytes::from_owner(piece).slice(..len))
+        from.read(slot, offset, &mut piece.memory[start..start + len])?;
+        Ok(Bytes::from_owner(piece).slice(start..start + len))
     }
 }
 
