@@ -8,6 +8,7 @@
 //! the frame's number on its connection, so a frame that is repeated or left out fails them.
 #![allow(unsafe_code)]
 
+mod aead;
 mod prefix;
 mod reader;
 mod records;

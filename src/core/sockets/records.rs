@@ -1,11 +1,9 @@
 //! TLS 1.3's record layer (RFC 8446, sections 5 and 7), which goes on from the agents' handshake as the
 //! kernel's TLS would. It is here because it works in place, where rustls would copy each byte twice.
 
-use std::ops::Range;
-
-use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::hkdf;
 
+use super::aead::{Key, Nonce, TAG_BYTES};
 use super::prefix::DAMAGED;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::wire::channel::{Cipher, TrafficKey};
@@ -14,7 +12,7 @@ use crate::wire::channel::{Cipher, TrafficKey};
 pub(super) const RECORD_BYTES: usize = 1 << 14;
 pub(super) const HEADER_BYTES: usize = 5;
 /// What follows a record's plaintext: its content type, and the tag.
-pub(super) const TRAILER_BYTES: usize = 1 + 16;
+pub(super) const TRAILER_BYTES: usize = 1 + TAG_BYTES;
 /// Room for one record's plaintext and content type, in whole cache lines.
 pub(super) const LEAD_BYTES: usize = RECORD_BYTES + 64;
 
@@ -43,8 +41,8 @@ pub(super) fn header(len: usize) -> [u8; HEADER_BYTES] {
 pub(super) struct Records {
     cipher: Cipher,
     secret: hkdf::Prk,
-    key: LessSafeKey,
-    iv: [u8; 12],
+    key: Key,
+    iv: Nonce,
     sequence: u64,
 }
 
@@ -54,16 +52,14 @@ impl Records {
     }
 
     fn from_secret(cipher: Cipher, secret: &[u8]) -> Self {
-        let (aead, hash) = algorithms(cipher);
-        let secret = hkdf::Prk::new_less_safe(hash, secret);
-        let key = UnboundKey::new(aead, &expand(&secret, "key", aead.key_len()));
-        let key = LessSafeKey::new(key.expect("it has the cipher's length"));
+        let secret = hkdf::Prk::new_less_safe(hash(cipher), secret);
+        let key = Key::new(cipher, |len| expand(&secret, "key", len));
         let iv = expand(&secret, "iv", 12).try_into().expect("it has that length");
         Self { cipher, secret, key, iv, sequence: 0 }
     }
 
     fn update_key(&mut self) {
-        let len = hkdf::KeyType::len(&algorithms(self.cipher).1);
+        let len = hkdf::KeyType::len(&hash(self.cipher));
         *self = Self::from_secret(self.cipher, &expand(&self.secret, "traffic upd", len));
     }
 
@@ -71,7 +67,7 @@ impl Records {
         let mut nonce = self.iv;
         nonce[4..].iter_mut().zip(self.sequence.to_be_bytes()).for_each(|(iv, count)| *iv ^= count);
         self.sequence += 1;
-        Nonce::assume_unique_for_key(nonce)
+        nonce
     }
 
     /// Encrypts all of `bytes` but the last in place, and returns the record's trailer. The last byte
@@ -83,9 +79,9 @@ impl Records {
     fn seal_as(&mut self, content_type: u8, bytes: &mut [u8]) -> [u8; TRAILER_BYTES] {
         let (len, nonce) = (bytes.len() - 1, self.next_nonce());
         let borrowed = std::mem::replace(&mut bytes[len], content_type);
-        let tag = self.key.seal_in_place_separate_tag(nonce, Aad::from(header(len)), bytes);
+        let tag = self.key.seal(nonce, &header(len), bytes);
         let mut trailer = [std::mem::replace(&mut bytes[len], borrowed); TRAILER_BYTES];
-        trailer[1..].copy_from_slice(tag.expect("a record is short").as_ref());
+        trailer[1..].copy_from_slice(&tag);
         trailer
     }
 
@@ -118,7 +114,7 @@ impl Records {
     }
 
     pub fn take_key_update(&mut self, wire: &mut [u8]) -> Result<()> {
-        self.open_as(HANDSHAKE, wire, KEY_UPDATE.len())?;
+        self.open_as(HANDSHAKE, wire, 0, KEY_UPDATE.len())?;
         ensure!(wire.starts_with(&KEY_UPDATE), Protocol, "a handshake message came out of turn");
         self.update_key();
         Ok(())
@@ -126,42 +122,31 @@ impl Records {
 
     /// Decrypts the sealed unit in `wire`, whose `len` bytes then start it.
     pub fn open(&mut self, wire: &mut [u8], len: usize) -> Result<()> {
-        self.open_as(APPLICATION_DATA, wire, len)
+        self.open_as(APPLICATION_DATA, wire, 0, len)
     }
 
     /// The same for a unit that lies [`LEAD_BYTES`] into `buffer`. Each record is then decrypted straight
     /// to its place, which saves a copy.
     pub fn open_down(&mut self, buffer: &mut [u8], len: usize) -> Result<()> {
-        self.each_record(APPLICATION_DATA, len, |key, nonce, header, (plain, sealed)| {
-            let (below, wire) = buffer.split_at_mut(LEAD_BYTES + sealed.start);
-            let (text, tag) = wire[..sealed.len()].strip_prefix(&header)?.split_at(plain.len() + 1);
-            let into = &mut below[plain.start..=plain.end];
-            key.open_separate_gather(nonce, Aad::from(header), text, tag, into).ok()?;
-            into.last().copied()
-        })
+        self.open_as(APPLICATION_DATA, buffer, LEAD_BYTES, len)
     }
 
-    fn open_as(&mut self, content_type: u8, wire: &mut [u8], len: usize) -> Result<()> {
-        self.each_record(content_type, len, |key, nonce, header, (plain, sealed)| {
-            wire[sealed.start..].strip_prefix(&header)?;
-            // The plaintext is moved down, which closes the gaps between records.
-            let text = sealed.start + HEADER_BYTES - plain.start..;
-            let place = &mut wire[plain.start..sealed.end];
-            key.open_within(nonce, Aad::from(header), place, text).ok()?.last().copied()
-        })
-    }
-
-    /// Has `open` decrypt each record of a unit, and return its content type.
-    fn each_record(
+    /// The plaintext is moved down, which closes the gaps between records.
+    fn open_as(
         &mut self,
         content_type: u8,
+        buffer: &mut [u8],
+        lead: usize,
         len: usize,
-        mut open: impl FnMut(&LessSafeKey, Nonce, [u8; HEADER_BYTES], Places) -> Option<u8>,
     ) -> Result<()> {
         for start in (0..len).step_by(RECORD_BYTES) {
             let (end, nonce) = (len.min(start + RECORD_BYTES), self.next_nonce());
-            let places = (start..end, sealed_len(start)..sealed_len(end));
-            if open(&self.key, nonce, header(end - start), places) != Some(content_type) {
+            let (header, record) = (header(end - start), lead + sealed_len(start) - start);
+            let place = &mut buffer[start..lead + sealed_len(end)];
+            let intact = place[record..].starts_with(&header)
+                && (self.key.open(nonce, &header, place, record + HEADER_BYTES))
+                    .is_some_and(|plain| plain.ends_with(&[content_type]));
+            if !intact {
                 return Err(ErrorKind::Corrupt.because(DAMAGED));
             }
         }
@@ -169,14 +154,10 @@ impl Records {
     }
 }
 
-/// Where a record lies in its unit, as plaintext and sealed.
-type Places = (Range<usize>, Range<usize>);
-
-fn algorithms(cipher: Cipher) -> (&'static aead::Algorithm, hkdf::Algorithm) {
+fn hash(cipher: Cipher) -> hkdf::Algorithm {
     match cipher {
-        Cipher::Aes128Gcm => (&aead::AES_128_GCM, hkdf::HKDF_SHA256),
-        Cipher::Aes256Gcm => (&aead::AES_256_GCM, hkdf::HKDF_SHA384),
-        Cipher::ChaCha20Poly1305 => (&aead::CHACHA20_POLY1305, hkdf::HKDF_SHA256),
+        Cipher::Aes128Gcm | Cipher::ChaCha20Poly1305 => hkdf::HKDF_SHA256,
+        Cipher::Aes256Gcm => hkdf::HKDF_SHA384,
     }
 }
 
