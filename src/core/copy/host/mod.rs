@@ -52,14 +52,14 @@ struct Job<'a> {
 
 impl Vectorised for Job<'_> {
     #[inline(always)]
-    unsafe fn run<const FOLDS: bool, const WIDE: bool>(&self) -> u64 {
+    unsafe fn run<const CLMUL: usize>(&self) -> u64 {
         let mut hasher = Hasher::new(self.checksum);
         for tile in self.tiles.iter().filter(|tile| tile.bytes() > 0) {
             // SAFETY: the caller's obligations.
             unsafe {
                 match self.direction {
-                    Direction::Gather => self.copy_tile::<FOLDS, WIDE, true>(tile, &mut hasher),
-                    Direction::Scatter => self.copy_tile::<FOLDS, WIDE, false>(tile, &mut hasher),
+                    Direction::Gather => self.copy_tile::<CLMUL, true>(tile, &mut hasher),
+                    Direction::Scatter => self.copy_tile::<CLMUL, false>(tile, &mut hasher),
                 }
             }
         }
@@ -69,15 +69,15 @@ impl Vectorised for Job<'_> {
 
 impl Job<'_> {
     #[inline(always)]
-    unsafe fn copy_tile<const FOLDS: bool, const WIDE: bool, const GATHER: bool>(
+    unsafe fn copy_tile<const CLMUL: usize, const GATHER: bool>(
         &self,
         tile: &Tile,
         hasher: &mut Hasher,
     ) {
         let walk = Walk::new(tile, &self.tables[tile.table]);
         #[cfg(target_arch = "x86_64")]
-        if let (Hasher::Crc(digest), true) = (&mut *hasher, FOLDS && walk.is_line_by_line()) {
-            let mut fold = fold::Fold::<WIDE>::new(digest);
+        if let (Hasher::Crc(digest), true) = (&mut *hasher, CLMUL > 0 && walk.is_line_by_line()) {
+            let mut fold = fold::Fold::<CLMUL>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.
             unsafe { self.copy_patches::<GATHER>(tile, walk, &mut fold, None) };
             *digest = fold.finish();

@@ -62,11 +62,11 @@ struct InPlace<'a> {
 
 impl Vectorised for InPlace<'_> {
     #[inline(always)]
-    unsafe fn run<const FOLDS: bool, const WIDE: bool>(&self) -> u64 {
+    unsafe fn run<const CLMUL: usize>(&self) -> u64 {
         let mut hasher = Hasher::new(Checksum { algorithm: Algorithm::Crc, seed: self.seed });
         #[cfg(target_arch = "x86_64")]
-        if let (Hasher::Crc(digest), true) = (&hasher, FOLDS) {
-            let mut fold = super::fold::Fold::<WIDE>::new(digest);
+        if let (Hasher::Crc(digest), true) = (&hasher, CLMUL > 0) {
+            let mut fold = super::fold::Fold::<CLMUL>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.
             unsafe { self.observe(&mut fold) };
             return fold.finish().finalize();

@@ -1,9 +1,9 @@
 //! Compiles a loop once for each instruction set, and picks the widest that the processor has.
 
 pub(super) trait Vectorised {
-    /// `FOLDS` says that the processor has carry-less multiplication, and `WIDE` that it has it for a
-    /// whole line at once. Implementations are `#[inline(always)]`, to take on their caller's set.
-    unsafe fn run<const FOLDS: bool, const WIDE: bool>(&self) -> u64;
+    /// `CLMUL` is how many bytes the processor's carry-less multiplication takes at once, or 0 if it has
+    /// none. Implementations are `#[inline(always)]`, to take on their caller's set.
+    unsafe fn run<const CLMUL: usize>(&self) -> u64;
 }
 
 /// # Safety
@@ -24,6 +24,8 @@ enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
+    Avx2Vpclmul,
+    #[cfg(target_arch = "x86_64")]
     Avx2,
     Baseline,
 }
@@ -36,8 +38,13 @@ impl Set {
             let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("pclmulqdq");
             let avx512 =
                 avx2 && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
-            let vpclmul = avx512 && is_x86_feature_detected!("vpclmulqdq");
-            [(vpclmul, Kind::Vpclmul), (avx512, Kind::Avx512), (avx2, Kind::Avx2)]
+            let vpclmul = avx2 && is_x86_feature_detected!("vpclmulqdq");
+            [
+                (avx512 && vpclmul, Kind::Vpclmul),
+                (avx512, Kind::Avx512),
+                (vpclmul, Kind::Avx2Vpclmul),
+                (avx2, Kind::Avx2),
+            ]
         };
         #[cfg(not(target_arch = "x86_64"))]
         let wide = [];
@@ -56,8 +63,10 @@ impl Set {
                 #[cfg(target_arch = "x86_64")]
                 Kind::Avx512 => with_avx512(work),
                 #[cfg(target_arch = "x86_64")]
+                Kind::Avx2Vpclmul => with_avx2_vpclmul(work),
+                #[cfg(target_arch = "x86_64")]
                 Kind::Avx2 => with_avx2(work),
-                Kind::Baseline => work.run::<false, false>(),
+                Kind::Baseline => work.run::<0>(),
             }
         }
     }
@@ -67,19 +76,26 @@ impl Set {
 #[target_feature(enable = "avx512f,avx512dq,pclmulqdq,vpclmulqdq")]
 unsafe fn with_vpclmul(work: &impl Vectorised) -> u64 {
     // SAFETY: the caller's obligations, and the instructions are enabled.
-    unsafe { work.run::<true, true>() }
+    unsafe { work.run::<64>() }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512dq,pclmulqdq")]
 unsafe fn with_avx512(work: &impl Vectorised) -> u64 {
     // SAFETY: the caller's obligations, and the instructions are enabled.
-    unsafe { work.run::<true, false>() }
+    unsafe { work.run::<16>() }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,pclmulqdq,vpclmulqdq")]
+unsafe fn with_avx2_vpclmul(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations, and the instructions are enabled.
+    unsafe { work.run::<32>() }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,pclmulqdq")]
 unsafe fn with_avx2(work: &impl Vectorised) -> u64 {
     // SAFETY: the caller's obligations, and the instructions are enabled.
-    unsafe { work.run::<true, false>() }
+    unsafe { work.run::<16>() }
 }
