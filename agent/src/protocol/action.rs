@@ -197,7 +197,7 @@ pub struct Connect {
     pub address: SocketAddr,
     pub claim: Claim,
     pub connections: usize,
-    /// Whether there is no transport to step down to, so that it is worth trying for longer.
+    /// Whether doing without would leave no transport, or far fewer cards, so that it is worth trying for longer.
     pub last_resort: bool,
 }
 
