@@ -147,6 +147,9 @@ impl Reader {
         }
         self.waited = true;
         self.wake_at(socket, lacks(self))?;
+        // No read comes before the rest does, and a sender with a small window, as after a pause, sends
+        // no more until it hears of what has arrived.
+        socket.acknowledge();
         Ok(false)
     }
 

@@ -53,12 +53,24 @@ impl Socket {
 
     /// Makes the socket count as readable only once it has this many bytes, or can take no more.
     pub(super) fn wake_at(&self, bytes: usize) -> io::Result<()> {
-        let (fd, value) = (self.0.as_raw_fd(), bytes as libc::c_int);
+        self.set(libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int)
+    }
+
+    /// Sends the acknowledgement that the kernel may be holding back until the next read.
+    pub(super) fn acknowledge(&self) {
+        // Only speed depends on it.
+        let _ = self.set(libc::IPPROTO_TCP, libc::TCP_QUICKACK, 1);
+    }
+
+    pub(super) fn set(
+        &self,
+        level: libc::c_int,
+        option: libc::c_int,
+        value: libc::c_int,
+    ) -> io::Result<()> {
         let (from, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
         // SAFETY: the kernel reads only the value.
-        Errno::result(unsafe {
-            libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, from, len)
-        })?;
+        Errno::result(unsafe { libc::setsockopt(self.0.as_raw_fd(), level, option, from, len) })?;
         Ok(())
     }
 

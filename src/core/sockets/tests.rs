@@ -5,9 +5,10 @@ mod refusals;
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use fastrand::Rng;
+use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::records::{KEY_UPDATE_BYTES, RECORD_BYTES};
@@ -237,6 +238,22 @@ fn frames_arrive_however_their_bytes_are_trickled_in() {
             assert!(receiver.frames == frames, "{keys:?}, pieces of {piece}");
         }
     }
+}
+
+#[test]
+fn a_reader_that_waits_for_the_rest_of_a_frame_owes_no_acknowledgement() {
+    let wire = wire(None, &[Frame::new(&mut Rng::with_seed(0), 0, 100_000)]);
+    let (mut near, mut receiver) = Receiver::new(None);
+    // The kernel then delays them, as it does on a connection that has been answering requests.
+    receiver.socket.set(libc::IPPROTO_TCP, libc::TCP_QUICKACK, 0).unwrap();
+    near.write_all(&wire[..400]).unwrap();
+    assert!(is_ready(&receiver.socket, PollFlags::POLLIN, PATIENCE));
+    receiver.turn().unwrap();
+
+    let mut unacknowledged: libc::c_int = -1;
+    // SAFETY: the kernel writes only the count.
+    unsafe { libc::ioctl(near.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
+    assert_eq!((receiver.announced.is_some(), unacknowledged), (true, 0));
 }
 
 #[test]
