@@ -23,6 +23,9 @@ const SLEEP_SHARE: u32 = 16;
 /// would only take time from the other processes.
 const SHORT_SLEEP_SHARE: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+/// Transfers this old are polled only once in that time, however often the thread runs. Each poll is
+/// a system call, which stalled peers would otherwise add to every round of a healthy one's pull.
+const OVERDUE: Duration = LONGEST_SLEEP.saturating_mul(SLEEP_SHARE);
 /// How long a write to a lost peer keeps its memory. NIXL can neither cancel it nor time it out.
 const ABANDONED_LIFE: Duration = Duration::from_secs(60);
 /// A read that NIXL has failed may have pieces still moving. The card's retries end well within this.
@@ -32,6 +35,7 @@ pub(super) struct Transfers {
     pub nixl: Option<Nixl>,
     rings: Arc<Rings>,
     transfers: Vec<Transfer>,
+    all_polled: Instant,
     /// The outcomes that have not been taken yet.
     pub ended: Vec<Done>,
     /// GPU memory that a write may still read. It cannot be covered as host memory can.
@@ -60,7 +64,8 @@ enum TransferState {
 
 impl Transfers {
     pub fn new(nixl: Option<Nixl>, rings: Arc<Rings>) -> Self {
-        Self { nixl, rings, transfers: Vec::new(), ended: Vec::new(), stranded: Vec::new() }
+        let (transfers, all_polled) = (Vec::new(), Instant::now());
+        Self { nixl, rings, transfers, all_polled, ended: Vec::new(), stranded: Vec::new() }
     }
 
     pub fn start(&mut self, what: What) {
@@ -69,8 +74,17 @@ impl Transfers {
     }
 
     pub fn advance_all(&mut self) {
+        let now = Instant::now();
+        let all = now >= self.all_polled + LONGEST_SLEEP;
+        if all {
+            self.all_polled = now;
+        }
         for transfer in std::mem::take(&mut self.transfers) {
-            self.advance(transfer);
+            if all || now < transfer.since + OVERDUE {
+                self.advance(transfer);
+            } else {
+                self.transfers.push(transfer);
+            }
         }
     }
 
