@@ -137,6 +137,29 @@ fn pages_go_to_the_named_node_and_the_caller_keeps_its_affinity() {
 }
 
 #[test]
+fn storage_that_would_take_the_last_address_space_is_refused() {
+    use nix::sys::resource::{Resource::RLIMIT_AS, getrlimit, setrlimit};
+    alone(&[], || {
+        let options = HostOptions::default().numa_node(HostStorage::new(MIB).unwrap().numa_node());
+        // The stack of the thread that places pages is kept, so the next one is sure to be started.
+        HostStorage::with_options(MIB, &options).unwrap();
+        let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).unwrap().unwrap();
+        let used = statm.split(' ').next().unwrap().parse::<u64>().unwrap() * page as u64;
+        let with_spare = |spare: usize| {
+            setrlimit(RLIMIT_AS, used + (MIB + spare) as u64, getrlimit(RLIMIT_AS).unwrap().1)
+                .unwrap();
+            HostStorage::with_options(MIB, &options).map(drop)
+        };
+        for spare in [0, 4096, MIB / 2] {
+            let message = with_spare(spare).unwrap_err().to_string();
+            assert!(message.contains("ulimit -v"), "{message}");
+        }
+        with_spare(8 * MIB).unwrap();
+    });
+}
+
+#[test]
 fn an_absent_node_is_an_error() {
     for node in [1023, u32::MAX] {
         let outcome = HostStorage::with_options(MIB, &HostOptions::default().numa_node(Some(node)));

@@ -60,6 +60,15 @@ pub(super) fn check_room(len: usize) -> Result<(), StorageError> {
     }
 }
 
+/// Whether `ulimit -v` has room for a mapping of `len` bytes, and then for the small allocations and
+/// the start of a thread, which abort the process if they fail.
+pub(super) fn has_address_space(len: usize) -> bool {
+    const SPARE: u64 = 1 << 20;
+    let limit = getrlimit(Resource::RLIMIT_AS).map_or(RLIM_INFINITY, |(soft, _)| soft);
+    let used = || field(&read("/proc/self/status"), "VmSize:").unwrap_or(0) * 1024;
+    limit == RLIM_INFINITY || limit.saturating_sub(used() + SPARE) >= len as u64
+}
+
 /// The least room that any of the process's cgroups or their ancestors has, and which limit that is.
 fn tightest_cgroup(mounts: &Path, membership: &str) -> Option<(u64, String)> {
     let in_hierarchy = |line: &str| {

@@ -11,7 +11,7 @@ use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::StorageError;
+use super::{StorageError, limits};
 use crate::fork::Withheld;
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -37,6 +37,9 @@ impl Mapping {
     /// Maps `file`, or else private zeroed memory with the extra `flags`. `len` is whole pages.
     pub fn new(len: usize, file: Option<BorrowedFd>, flags: MapFlags) -> nix::Result<Self> {
         let len = NonZeroUsize::new(len).ok_or(Errno::EINVAL)?;
+        if !limits::has_address_space(len.get()) {
+            return Err(Errno::ENOMEM);
+        }
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
         let start = unsafe {
             match file {
