@@ -214,7 +214,7 @@ impl World {
             }
             Action::ToSink(link, message) => {
                 let wire = wires[&link];
-                self.check_to_sink(wire, &message);
+                self.check_to_sink(agent, wire, &message);
                 self.tell_sink(wire, message);
             }
             Action::Close(link, error) => {

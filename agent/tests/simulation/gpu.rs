@@ -32,6 +32,9 @@ pub struct Gpu {
     /// Whether it has been unable to make a device ring, or to reach one.
     pub has_failed: bool,
     pub has_lost_a_loan: bool,
+    /// Whether it has turned a device segment down, and the workers that have had a device ring made since.
+    pub has_turned_down: bool,
+    later_rings: BTreeSet<WorkerId>,
 }
 
 pub fn is_for_device(purpose: &Purpose) -> bool {
@@ -63,6 +66,11 @@ impl Gpu {
         self.segments.keys().any(|device| self.owners[device] == self.owners[&id])
     }
 
+    /// Whether the segment's pool may have turned a device segment down while its ring was on another card.
+    pub fn may_have_moved(&self, id: SegmentId) -> bool {
+        self.later_rings.contains(&self.owners[&id].0)
+    }
+
     pub fn card_of(&self, id: SegmentId) -> usize {
         self.owners[&id].1.0 as usize
     }
@@ -74,6 +82,10 @@ impl Gpu {
     pub fn order(&mut self, order: &Order) {
         let worker = order.place.worker;
         self.owners.extend(order.segments.iter().map(|(id, _)| (*id, (worker, order.card))));
+        if self.has_turned_down && order.segments.iter().any(|(_, purpose)| is_for_device(purpose))
+        {
+            self.later_rings.insert(worker);
+        }
         let ordered = self.ordered.entry(worker).or_default();
         *ordered += order.segments.iter().filter(|(_, purpose)| is_for_device(purpose)).count();
         assert!([0, 1 + DEVICE_SEGMENTS].contains(ordered), "a ring's GPU memory grows: {order:?}");

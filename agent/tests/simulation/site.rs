@@ -134,7 +134,8 @@ impl World {
         self.note(format!("host memory: {}", why.cause.name()));
     }
 
-    pub fn check_to_sink(&mut self, wire: usize, message: &ToSink) {
+    pub fn check_to_sink(&mut self, source: usize, wire: usize, message: &ToSink) {
+        self.agents[source].gpu.has_turned_down |= matches!(message, ToSink::Unsuitable { .. });
         let what = match message {
             ToSink::Unsuitable { .. } => "device segment turned down",
             ToSink::Settled { .. } => "lost link settled",
@@ -166,7 +167,8 @@ impl World {
         assert!(!over_rdma || from_device == has_device[0], "RDMA passed over a device ring");
         let joined = wire.is_none() || writer.site.is_neighbour_of(&target.site);
         // A lane whose source has turned a device segment down tries again only after a minute.
-        let usable = over_rdma || (joined && has_device[0] && !writer.gpu.has_failed);
+        let waits = writer.gpu.has_failed || writer.gpu.may_have_moved(write.from.segment);
+        let usable = over_rdma || (joined && has_device[0] && !waits);
         if self.healed && has_device[1] && usable && wire.is_none_or(|it| self.speaks_version_2(it))
         {
             assert!(to_device, "a lane stays on host memory in calm weather: {write:?}");

@@ -227,7 +227,7 @@ impl World {
             }
             Action::ToSink(rail, message) => {
                 if let Some(&(wire, _)) = mover.connections.get(&rail) {
-                    self.check_to_sink(wire, &message);
+                    self.check_to_sink(thread.agent, wire, &message);
                     self.over_rail(wire, SINK, Record::ToSink(message));
                 }
             }
