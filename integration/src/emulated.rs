@@ -79,9 +79,7 @@ impl Machine {
 
     /// What is on one GPU now.
     pub fn gpu(&self, index: usize) -> GpuUse {
-        let smi = Command::new("sh").args(["-c", &self.env("emulated-smi")]).output();
-        let gpus = serde_json::from_slice::<Vec<GpuUse>>(&smi.expect("a shell").stdout);
-        gpus.expect("emulated-smi is on PATH").swap_remove(index)
+        smi(&self.env("emulated-smi")).swap_remove(index)
     }
 
     /// The calls that one process has made so far.
@@ -91,4 +89,24 @@ impl Machine {
         let calls = whole.map(|line| serde_json::from_str::<Call>(line).expect("a call"));
         calls.filter(|call| call.pid == pid).collect()
     }
+}
+
+/// The resident bytes of a process's host rings, and all that it has allocated on this process's
+/// emulated GPUs. `None` if there are none.
+///
+/// The kernel's own count would not do: GPU memory is shared files, which grow as they are touched.
+pub fn emulated_shared_bytes(pid: u32) -> Option<u64> {
+    std::env::var_os("EMULATED_GPU_DIR")?;
+    let on_gpus: u64 = smi("emulated-smi").iter().filter_map(|gpu| gpu.processes.get(&pid)).sum();
+    let smaps = std::fs::read_to_string(format!("/proc/{pid}/smaps")).expect("the process runs");
+    let resident = smaps.split("/memfd:").skip(1).map(|mapping| {
+        let kib = mapping.split_whitespace().skip_while(|&word| word != "Rss:").nth(1);
+        kib.and_then(|kib| kib.parse::<u64>().ok()).expect("each mapping has a size") << 10
+    });
+    Some(on_gpus + resident.sum::<u64>())
+}
+
+fn smi(command: &str) -> Vec<GpuUse> {
+    let output = Command::new("sh").args(["-c", command]).output().expect("a shell");
+    serde_json::from_slice(&output.stdout).expect("emulated-smi is on PATH")
 }

@@ -31,7 +31,7 @@ mod wait;
 mod worker;
 
 pub use agent::{Agent, AgentCommand, Identity, Status};
-pub use emulated::{Call, GpuUse, Machine};
+pub use emulated::{Call, GpuUse, Machine, emulated_shared_bytes};
 pub use geometry::{Geometry, Layout, Memory, Sequence};
 pub use network::Network;
 pub use node::{Node, Program, quote};

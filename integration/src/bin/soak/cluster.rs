@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use kvferry_integration::script::Command;
 use kvferry_integration::{
-    Agent, AgentCommand, Geometry, Identity, Layout, Memory, Network, Pool, Usage, Worker,
+    Agent, AgentCommand, Geometry, Identity, Layout, Memory, Network, Pool, Process, Usage, Worker,
+    emulated_shared_bytes,
 };
 use parking_lot::Mutex;
 
@@ -85,12 +86,20 @@ impl Cluster {
 
     pub fn survivors(&self) -> Vec<(String, Usage)> {
         let workers = self.ranks_on(0).enumerate().map(|(index, rank)| {
-            (format!("worker {index} of node 0"), rank.pool.lock().worker.usage())
+            (format!("worker {index} of node 0"), usage(&rank.pool.lock().worker))
         });
-        [("the agent of node 0".into(), self.agents[0].lock().usage())]
+        [("the agent of node 0".into(), usage(&self.agents[0].lock()))]
             .into_iter()
             .chain(workers)
             .collect()
+    }
+}
+
+fn usage(process: &Process) -> Usage {
+    let usage = process.usage();
+    Usage {
+        shared_bytes: emulated_shared_bytes(process.pid()).unwrap_or(usage.shared_bytes),
+        ..usage
     }
 }
 
