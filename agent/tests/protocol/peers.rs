@@ -240,6 +240,19 @@ fn a_lost_source_leaves_its_segment_in_quarantine() {
 }
 
 #[test]
+fn a_pool_is_asked_for_a_direct_leg_only_if_it_has_regions() {
+    let mut rig = Rig::new();
+    let (worker, link, without) = (rig.worker(), rig.sink(), PoolId(99));
+    rig.register(worker, without, None).unwrap();
+    for pool in [worker.pool, without] {
+        let (leg, open) = (LegId(pool.0), Open { direct: true, ..open(pool) });
+        rig.sink_says(link, ToSource::Open { leg, ring: RingId(1), open });
+    }
+    let asked = take!(rig, Action::ToWorker(_, ToWorker::Open { open, .. }) => open.direct);
+    assert_eq!(asked, [true, false]);
+}
+
+#[test]
 fn nothing_is_lent_to_a_lost_source_whose_read_still_runs() {
     let mut rig = Rig::new();
     let worker = rig.worker_on(gpu(0));

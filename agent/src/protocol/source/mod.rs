@@ -174,6 +174,8 @@ impl Source {
     ) -> Result<()> {
         let pool = pools.wanted(open.source).map_err(|error| Pools::blame(error, link, cx))?;
         pools.check_ring(pool.ring, link, cx)?;
+        // An offer that has outlived a pause may be from a registration that had regions.
+        open.direct &= pool.regions.is_some();
         if let Some(transport) = cx.ring_transport(link) {
             open.direct &= transport == Transport::Rdma;
             cx.used(link, transport);
