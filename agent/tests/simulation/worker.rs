@@ -71,6 +71,8 @@ struct Connection {
     leaving: bool,
     /// Whether the agent has given up on it, which the worker may not know yet.
     dismissed: bool,
+    /// Whether it was made with offers from an earlier one, which the agent had given up on.
+    rejoined: bool,
 }
 
 impl Worker {
@@ -84,7 +86,9 @@ impl Worker {
 
     /// Whether it has transfers that need this connection.
     pub fn depends_on(&self, socket: usize) -> bool {
-        let in_use = |c: &Connection| c.socket == socket && !c.leaving && !c.dismissed;
+        let in_use = |c: &Connection| {
+            c.socket == socket && !c.leaving && !c.dismissed && (c.registered || !c.rejoined)
+        };
         !self.process.is_dead()
             && self.connection.as_ref().is_some_and(in_use)
             && self.engine.holding() != Holding::default()
@@ -174,6 +178,7 @@ impl World {
             return self.after(RECONNECT, Who::Worker(worker), move |world| world.connect(worker));
         }
         let (socket, now) = (self.open_socket(worker, agent), self.clock(worker));
+        let rejoined = self.workers[worker].engine.holding() != Holding::default();
         self.workers[worker].connection = Some(Connection {
             socket,
             heard: now,
@@ -183,6 +188,7 @@ impl World {
             registered: Default::default(),
             leaving: Default::default(),
             dismissed: Default::default(),
+            rejoined,
         });
         self.react(worker);
     }
