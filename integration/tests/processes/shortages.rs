@@ -18,8 +18,8 @@ over!([tls, plain, tcp, quic]:
     a_pool_that_cannot_register_again_says_why_and_comes_back,
 );
 
-/// Less than a segment.
-const LITTLE: u64 = 1 << 20;
+/// Less than a segment, once the MiB that storage always leaves is taken off.
+const LITTLE: u64 = 2 << 20;
 
 /// The sink's first segment is in use, so a pull from a second pool needs another while it is short.
 fn second_segment<'a>(pair: &'a Pair, short: impl FnOnce() -> Shortage<'a>) -> kvferry::Result<()> {
@@ -66,7 +66,7 @@ fn a_registration_that_found_no_address_space_can_be_repeated(route: &'static st
     let pair = Pair::new(route);
     let worker = Worker::start(pair.decode());
     let tiny = Geometry { total_layers: 1, kv_heads: 1, blocks: 1, ..Geometry::default() };
-    let short = Shortage::of_address_space(pair.decode().node(), worker.pid(), 4 * LITTLE);
+    let short = Shortage::of_address_space(pair.decode().node(), worker.pid(), 2 * LITTLE);
     assert_fails(worker.try_register(&tiny).map(drop), ErrorKind::Memory, "mmap");
     drop(short);
     let pool = worker.register(&Geometry::default());
