@@ -23,8 +23,8 @@ const SLEEP_SHARE: u32 = 16;
 /// would only take time from the other processes.
 const SHORT_SLEEP_SHARE: u32 = 4;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
-/// Transfers this old are polled only once in that time, however often the thread runs. Each poll is
-/// a system call, which stalled peers would otherwise add to every round of a healthy one's pull.
+/// Transfers this old are polled only once in [`LONGEST_SLEEP`], however often the thread runs. Each
+/// poll is a system call, which stalled peers would otherwise add to every round of a healthy one's pull.
 const OVERDUE: Duration = LONGEST_SLEEP.saturating_mul(SLEEP_SHARE);
 /// How long a write to a lost peer keeps its memory. NIXL can neither cancel it nor time it out.
 const ABANDONED_LIFE: Duration = Duration::from_secs(60);
