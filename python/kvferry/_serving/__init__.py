@@ -1,0 +1,1 @@
+"""What the connectors for inference engines share. Nothing here imports an engine."""
