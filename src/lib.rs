@@ -36,13 +36,13 @@ pub use client::{
     Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions, default_socket_path,
 };
 pub use kvferry_core::copy::{ChunkedPrefillPageMetadata, Event, Stream};
-pub use kvferry_core::engine::{OfferEnd, Path, PullStats};
+pub use kvferry_core::engine::{OfferEnd, Path, PullStats, WaitingPull};
 pub use kvferry_core::error::{Error, ErrorKind, Remedy, Result};
-pub use kvferry_core::geometry::{Blocks, DType, Group, Plane, PoolOptions, Region};
+pub use kvferry_core::geometry::{Blocks, CpDivides, DType, Group, Plane, PoolOptions, Region};
 #[doc(inline)]
 pub use kvferry_core::storage;
 pub use kvferry_core::wire::local::Transport;
-pub use kvferry_core::wire::ticket::{Key, PoolAddress, ticket};
+pub use kvferry_core::wire::ticket::{Key, PoolAddress, ticket, ticket_from};
 pub use plan::{KvAtCtx, MemoryRequirements};
 pub use storage::{
     DeviceStorage, HostOptions, HostStorage, MemType, MemoryDescriptor, Memset, NixlCompatible,

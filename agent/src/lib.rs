@@ -7,6 +7,7 @@ mod complaints;
 mod config;
 mod control;
 mod doctor;
+mod endings;
 pub mod identity;
 mod metrics;
 mod planes;

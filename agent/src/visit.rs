@@ -12,6 +12,7 @@ use kvferry_core::wire::Hello;
 use kvferry_core::wire::codec::{decode, push_frame};
 use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{ToAgent, ToWorker};
+use kvferry_core::wire::transfer::Listing;
 use nix::sys::socket::{getsockopt, sockopt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,6 +21,13 @@ use serde::de::DeserializeOwned;
 const PROBE_WAIT: Duration = Duration::from_secs(30);
 /// The status of an agent with rails to hundreds of peers is longer than any other frame may be.
 const ANSWER_BYTES: usize = 8 * FRAME_BYTES;
+
+/// What an agent's workers have open. Each is named by its process, where the agent can see that.
+pub struct Listings {
+    pub answers: Vec<(Option<u32>, Listing)>,
+    /// The workers that are too old to answer, or did not in time.
+    pub silent: Vec<Option<u32>>,
+}
 
 /// A connection that asks one question.
 pub struct Visit {
@@ -47,17 +55,33 @@ impl Visit {
 
     /// The agent's status, in JSON.
     pub fn status(mut self) -> Result<String> {
-        let status = self.ask(&ToAgent::Status, |_, message| match message {
+        let status = self.ask(1, &ToAgent::Status, |_, message| match message {
             ToWorker::Status(json) => Ok(Some(json)),
             _ => Ok(None),
         });
         status.with_context(|| format!("the agent on {} gives no status", self.socket.display()))
     }
 
+    /// Each worker's open transfers.
+    pub fn transfers(mut self) -> Result<Listings> {
+        let mut answers = Vec::new();
+        let silent = self.ask(3, &ToAgent::ListTransfers, |_, message| {
+            match message {
+                ToWorker::Listed { silent } => return Ok(Some(silent)),
+                ToWorker::Transfers { pid, listing } => answers.push((pid, listing)),
+                _ => {}
+            }
+            Ok(None)
+        });
+        let socket = self.socket.display();
+        let silent = silent.with_context(|| format!("the agent on {socket} lists no transfers"))?;
+        Ok(Listings { answers, silent })
+    }
+
     /// What `peer` answers when it is asked for a probe.
     pub fn probe(mut self, peer: SocketAddr) -> Result<kvferry::Result<Payload>> {
         let began = Instant::now();
-        self.ask(&ToAgent::Probe { agent: peer }, |visit, message| match message {
+        self.ask(1, &ToAgent::Probe { agent: peer }, |visit, message| match message {
             ToWorker::Probe(answer) => Ok(Some(answer)),
             ToWorker::Heartbeat => {
                 ensure!(began.elapsed() < PROBE_WAIT, "it has offered nothing for {PROBE_WAIT:?}");
@@ -68,14 +92,17 @@ impl Visit {
         })
     }
 
+    /// `since` is the first version that has the question.
     fn ask<T>(
         &mut self,
+        since: u16,
         question: &ToAgent,
         mut answer: impl FnMut(&mut Self, ToWorker) -> Result<Option<T>>,
     ) -> Result<T> {
         // An agent that refuses has closed the connection, and what it has sent says why.
         let sent = self.send(&Hello::default()).and_then(|()| self.send(question));
-        Hello::default().negotiate(&self.receive()?)?;
+        let version = Hello::default().negotiate(&self.receive()?)?;
+        ensure!(version >= since, "it is incompatible, being too old for this; upgrade it");
         loop {
             match self.receive()? {
                 ToWorker::Goodbye(error) => bail!(error),

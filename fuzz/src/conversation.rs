@@ -9,8 +9,9 @@ use kvferry::{Blocks, DType, ErrorKind, Group, OfferEnd, PoolOptions};
 use kvferry_core::engine::{Layout, NewPull};
 use kvferry_core::wire::Hello;
 use kvferry_core::wire::codec::{self, Frames};
-use kvferry_core::wire::leg::Payload;
+use kvferry_core::wire::leg::{Payload, Request};
 use kvferry_core::wire::local::{ToAgent, ToWorker};
+use kvferry_core::wire::rider::Rider;
 
 use super::input::Input;
 use super::pair::{Memory, Pair, SINK, SOURCE};
@@ -40,6 +41,11 @@ pub fn local(input: &[u8]) {
 /// The protocol between two workers: the agents are honest, and only what they carry changes.
 pub fn leg(input: &[u8]) {
     converse(Input(input), |message, input| {
+        if let ToWorker::Open { open, .. } = message
+            && input.flag()
+        {
+            return rewrite_rider(&mut open.request, input);
+        }
         let Payload(bytes) = match message {
             ToWorker::Open { open, .. } => &mut open.request,
             ToWorker::Arrived { chunk, .. } => &mut chunk.contents,
@@ -50,6 +56,16 @@ pub fn leg(input: &[u8]) {
         };
         input.splice(bytes);
     });
+}
+
+/// A rider is sent as text, of which a changed byte would seldom decode.
+fn rewrite_rider(payload: &mut Payload, input: &mut Input<'_>) {
+    let Ok(mut request) = payload.read::<Request>() else { return };
+    if let Ok(Some(mut rider)) = Rider::take_from(&mut request) {
+        input.rewrite(&mut rider);
+        request.specs.push(rider.to_spec());
+        *payload = Payload::of_version_3(&request);
+    }
 }
 
 pub(super) fn layout(memory: &Memory) -> Layout {
@@ -86,6 +102,7 @@ fn converse(mut input: Input<'_>, tamper: impl Fn(&mut ToWorker, &mut Input<'_>)
     let memories = [memory(0xFF), memory(0)];
     let mut pair = Pair::new(memories.each_ref().map(layout), input.flag(), 48);
     let tokens = input.flag().then_some(TOKENS);
+    pair.attachment = vec![7; [0, 0, 9, 5000][input.below(4)]];
     let pull = NewPull { tokens, skip_tokens: SKIPPED, ..pair.new_pull(blocks()) };
     let (pull, mut offer) = (pair.pull(pull).unwrap(), None);
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use kvferry::{Blocks, ErrorKind, Key, PullStats, Region, Result, Transport};
-use kvferry_core::engine::{Engine, Event, Job, Layout, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::engine::{Engine, Event, Job, Layout, NewOffer, NewPull, OfferId, PullId, Step};
 use kvferry_core::limits;
 use kvferry_core::wire::local::{Holding, PathPolicy, Slot, ToAgent, ToWorker, Welcome};
 use kvferry_core::wire::ticket::Ticket;
@@ -45,6 +45,8 @@ pub struct Pair {
     pub pulled: Vec<Result<PullStats>>,
     /// The bytes of the pulling pool that the direct path was told to write.
     pub read_into: Vec<std::ops::Range<u64>>,
+    /// What the offer's last step brings.
+    pub attachment: Vec<u8>,
     ticket: Ticket,
     jobs: VecDeque<(usize, Job)>,
     slot: Vec<u8>,
@@ -54,7 +56,11 @@ impl Pair {
     pub fn new(layouts: [Layout; 2], direct: bool, capacity: usize) -> Self {
         let address = |side: usize| std::net::SocketAddr::from(([127, 0, 0, 1], side as u16 + 1));
         let source = codec::encode(&(address(SOURCE), POOL, layouts[SOURCE].shard()));
-        let ticket = Ticket { address: codec::decode(&source).unwrap(), key: Key::new("request") };
+        let ticket = Ticket {
+            address: codec::decode(&source).unwrap(),
+            key: Key::new("request"),
+            first_token: 0,
+        };
         let mut engines = [Engine::new(0), Engine::new(1)];
         for (side, layout) in layouts.into_iter().enumerate() {
             let (address, path) = (address(side), PathPolicy::Direct);
@@ -63,24 +69,39 @@ impl Pair {
         }
         let (queue, pulled, read_into, jobs) = Default::default();
         let (now, slot) = (Instant::now(), vec![1; capacity]);
-        Self { now, engines, queue, pulled, read_into, ticket, jobs, slot }
+        Self { now, engines, queue, pulled, read_into, attachment: Vec::new(), ticket, jobs, slot }
     }
 
     pub fn offer(&mut self, blocks: Blocks, tokens: usize, complete: bool) -> Result<OfferId> {
         let (key, fingerprint, lease, max_lease) = (self.ticket.key, vec![7], WAIT, 2 * WAIT);
-        let offer = NewOffer { key, blocks, tokens, fingerprint, lease, max_lease, complete };
+        let offer = NewOffer {
+            key,
+            blocks,
+            tokens,
+            fingerprint,
+            lease,
+            max_lease,
+            complete,
+            ..NewOffer::default()
+        };
         self.engines[SOURCE].offer(self.now, POOL, offer)
     }
 
     pub fn advance(&mut self, id: OfferId, tokens: Option<usize>, layers: Option<usize>) {
-        if let Ok(Some(mark)) = self.engines[SOURCE].advance(self.now, id, tokens, layers, None) {
+        let attachment = if (tokens, layers) == (None, None) {
+            std::mem::take(&mut self.attachment)
+        } else {
+            Vec::new()
+        };
+        let step = Step { tokens, layers, attachment, tail: None };
+        if let Ok(Some(mark)) = self.engines[SOURCE].advance(self.now, id, step) {
             self.engines[SOURCE].mark_ready(id, mark);
         }
     }
 
     pub fn new_pull(&self, blocks: Blocks) -> NewPull {
         let (tickets, fingerprint, timeout) = (vec![self.ticket.clone()], vec![7], WAIT);
-        NewPull { tickets, blocks, tokens: None, skip_tokens: 0, fingerprint, timeout, priority: 0 }
+        NewPull { tickets, blocks, fingerprint, timeout, ..NewPull::default() }
     }
 
     pub fn pull(&mut self, pull: NewPull) -> Result<PullId> {
@@ -172,7 +193,7 @@ impl Pair {
 
 /// Whether this accepts a leg for the direct path, which is not sent eagerly.
 fn is_direct((_, message): &(usize, ToWorker)) -> bool {
-    use kvferry_core::wire::leg::Reply::Accept;
+    use kvferry_core::wire::leg::{Acceptance, Reply::Accepted};
     let ToWorker::Reply { reply, .. } = message else { return false };
-    matches!(reply.read(), Ok(Accept { direct: Some(_), .. }))
+    matches!(reply.read(), Ok(Accepted(Acceptance { direct: Some(_), .. })))
 }

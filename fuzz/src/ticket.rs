@@ -21,7 +21,7 @@ pub fn ticket(input: &[u8]) {
         let Ok(address) = codec::decode::<PoolAddress>(line) else { continue };
         let key = Key::new(line);
         if let Ok(ticket) = kvferry::ticket(&address, &key).parse::<Ticket>() {
-            assert_eq!(ticket, Ticket { address, key });
+            assert_eq!(ticket, Ticket { address, key, first_token: 0 });
             tickets.push(ticket);
         }
     }

@@ -142,6 +142,10 @@ pub struct OfferArgs {
     pub streamed: bool,
     /// The secret of the key.
     pub key: Option<String>,
+    pub readers: Option<usize>,
+    pub first_token: usize,
+    pub attachment: String,
+    pub request_id: Option<String>,
     /// Whether to pass the worker's CUDA stream.
     pub on_stream: bool,
     /// Whether to pass the worker's CUDA event.
@@ -158,6 +162,9 @@ pub struct PullArgs {
     pub skip_tokens: usize,
     pub timeout: Option<Duration>,
     pub priority: i8,
+    pub reader: Option<String>,
+    pub offer_wait: Option<Duration>,
+    pub request_id: Option<String>,
     /// Whether to pass the worker's CUDA stream.
     pub on_stream: bool,
     /// Whether to pass the worker's CUDA event.
@@ -175,4 +182,6 @@ pub struct Pulled {
     pub elapsed: Duration,
     pub path: String,
     pub transport: String,
+    #[serde(default)]
+    pub attachment: String,
 }

@@ -10,9 +10,12 @@ Each worker connects a `Client` to the `kvferry agent` on its node and registers
 The connector for vLLM is in `kvferry.vllm`.
 """
 
-from ._client import Client, Group, Pool, default_socket_path, ticket
+from ._client import Client, Group, default_socket_path
+from ._keys import Key, derive_key, ticket
 from ._native import __version__
 from ._plan import KvAtCtx, MemoryRequirements, Plan, plan
+from ._pool import Pool, WaitingPull
+from ._raw import plane
 from ._storage import ChunkedPrefillPageMetadata, DeviceStorage, HostStorage, PinnedStorage, Storage
 from ._transfer import Offer, OfferEnd, Pull, PullStats
 from .errors import (
@@ -67,6 +70,7 @@ __all__ = [
     "InvalidBlocksError",
     "InvalidLayoutError",
     "InvalidTicketError",
+    "Key",
     "KvAtCtx",
     "LimitError",
     "MemoryRequirements",
@@ -94,8 +98,11 @@ __all__ = [
     "UnknownOfferError",
     "UsedUpError",
     "WaitTimedOutError",
+    "WaitingPull",
     "__version__",
     "default_socket_path",
+    "derive_key",
     "plan",
+    "plane",
     "ticket",
 ]

@@ -26,6 +26,7 @@ U32 = 2**32 - 1
 U64 = 2**64 - 1
 LONGEST_WAIT = timedelta(days=7).total_seconds()
 # The library's own limits. Checking them here refuses an endless argument before it is copied.
+MAX_LAYERS = 1024
 MAX_TICKETS = 4096
 MAX_TABLE_ENTRIES = 1 << 24
 
@@ -65,6 +66,21 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise InvalidArgumentError(f"{name} has type {type(value).__name__}; give a str")
     return value.encode(errors="backslashreplace").decode()
+
+
+def label(name: str, value: object) -> str | None:
+    return None if value is None else text(name, value)
+
+
+def indices(name: str, value: object) -> list[int]:
+    if not isinstance(value, Iterable):
+        raise InvalidArgumentError(f"{name} is {shown(value)}; give a list of indices")
+    return [integer(f"one of {name}", index) for index in islice(value, MAX_LAYERS + 1)]
+
+
+def fingerprints(value: object) -> list[bytes]:
+    several = value if isinstance(value, list | tuple) and value else [value]
+    return [binary("fingerprint", one) for one in several[: MAX_TICKETS + 1]]
 
 
 def binary(name: str, value: object) -> bytes:

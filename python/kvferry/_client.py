@@ -1,20 +1,24 @@
-"""A worker's connection to its agent, and its registered caches."""
+"""A worker's connection to its agent, and the description of its cache."""
 
 import atexit
 import os
+import time
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from . import _arguments as check
-from . import _native, _streams
+from . import _native
 from ._planes import planes
-from ._transfer import Offer, Pull
-from .errors import InvalidArgumentError, InvalidLayoutError
+from ._pool import Pool
+from .errors import AgentUnavailableError, InvalidArgumentError, InvalidLayoutError
 
 _CLIENTS: "weakref.WeakSet[Client]" = weakref.WeakSet()
+# A wait for the agent answers Ctrl-C this often.
+_SLICE = 0.25
 
 
 @atexit.register
@@ -30,11 +34,6 @@ def default_socket_path() -> Path:
     return _native.default_socket_path()
 
 
-def ticket(address: str, key: check.Bytes) -> str:
-    """The ticket of the offer that the pool at `address` makes, or will make, under `key`."""
-    return _native.ticket(check.text("address", address), check.binary("key", key))
-
-
 @dataclass(frozen=True)
 class Group:
     """Layers of a hybrid model that share a shape and a block table."""
@@ -47,16 +46,32 @@ class Group:
     """Moves only this many last tokens. Table entries before the window may be None."""
     opaque: str | None = None
     """Moves whole pages unread, between pools of equal tag, page shape and `tp_size`."""
+    _: KW_ONLY
+    tokens_per_entry: int = 1
+    """For a compressed cache. The planes' token axis counts entries; calls still count tokens."""
+    circular: int | None = None
+    """For a buffer that keeps token `t` in row `t % circular` of its table's blocks."""
+    state: bool = False
+    """For a recurrent state `[blocks, heads, rows, dim]`, whose table names one block."""
+    replicated: bool = False
+    """Every rank holds all of the heads, as for the index of sparse attention."""
+    cp_divides: Literal["tokens", "heads", "nothing"] | None = None
+    """What context-parallel ranks divide: by default tokens, and of a state or buffer nothing."""
 
-    def _fields(self) -> tuple[list[int], int | None, int | None, str | None]:
+    def _fields(self) -> dict[str, object]:
         if not isinstance(self.layers, Iterable):
             raise InvalidLayoutError("a group's layers must be a list of indices")
-        return (
-            [check.integer("a group's layer", layer, 1023) for layer in self.layers],
-            check.optional("kv_heads", self.kv_heads),
-            check.optional("window", self.window),
-            None if self.opaque is None else check.text("opaque", self.opaque),
-        )
+        return {
+            "layers": [check.integer("a group's layer", layer, 1023) for layer in self.layers],
+            "kv_heads": check.optional("kv_heads", self.kv_heads),
+            "window": check.optional("window", self.window),
+            "opaque": check.label("opaque", self.opaque),
+            "tokens_per_entry": check.integer("tokens_per_entry", self.tokens_per_entry),
+            "circular": check.optional("circular", self.circular),
+            "state": bool(self.state),
+            "replicated": bool(self.replicated),
+            "cp_divides": check.label("cp_divides", self.cp_divides),
+        }
 
 
 class Client:
@@ -64,13 +79,16 @@ class Client:
 
     Any thread may use it, but a forked child must make its own. If the agent dies, every offer
     and pull ends; the client reconnects by itself, and until then calls raise
-    `AgentUnavailableError`.
+    `AgentUnavailableError`. With `wait`, it waits that many seconds for an agent to start.
     """
 
-    def __init__(self, socket_path: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, socket_path: str | os.PathLike[str] | None = None, *, wait: float = 0.0
+    ) -> None:
         if not isinstance(socket_path, str | os.PathLike | None):
             raise InvalidArgumentError(f"socket_path is {check.shown(socket_path)}; give a path")
-        self._native = _native.Client(default_socket_path() if socket_path is None else socket_path)
+        path = default_socket_path() if socket_path is None else socket_path
+        self._native = _connect(path, check.duration("wait", wait).total_seconds())
         _CLIENTS.add(self)
 
     def register(
@@ -83,13 +101,17 @@ class Client:
         total_layers: int | None = None,
         groups: Sequence[Group] | None = None,
         direct: bool = False,
-    ) -> "Pool":
+        *,
+        cp_rank: int = 0,
+        cp_size: int = 1,
+        cp_interleave: int | Literal["split"] | None = None,
+    ) -> Pool:
         """Registers a KV cache. The defaults describe a whole, unsharded model.
 
         Args:
-            layers: `[(k, v), ...]` or `[(latent,), ...]`. Each plane is a NumPy or DLPack array
-                `[blocks, heads, tokens, dim]` with any strides. It is never copied, and is kept
-                alive while the pool is registered.
+            layers: `[(k, v), ...]` or `[(latent,), ...]`. Each plane is a NumPy or DLPack array,
+                or a `kvferry.plane`, of shape `[blocks, heads, tokens, dim]` with any strides. It
+                is never copied, and is kept alive while the pool is registered.
             kv_heads: The KV heads of the whole model; 1 for MLA. Required when one of several
                 ranks holds a single head.
             tp_rank: This worker's tensor-parallel rank.
@@ -99,26 +121,48 @@ class Client:
             groups: The cache groups of a hybrid model. Each layer belongs to exactly one.
             direct: Lets RDMA read straight into the blocks. The planes must view a shareable
                 `HostStorage` or a `DeviceStorage`.
+            cp_rank: This worker's rank among the context-parallel ones that have its `tp_rank`.
+            cp_size: The number of those. A rank's blocks hold its own tokens only, in order.
+            cp_interleave: The tokens that a rank gets in its turn, or "split" if each holds one
+                stretch of the sequence. Required with several context-parallel ranks.
         """
         if groups is not None and not (
             isinstance(groups, Sequence) and all(isinstance(group, Group) for group in groups)
         ):
             raise InvalidLayoutError("groups must be a list of kvferry.Group")
-        native = self._native.register(
-            planes(layers),
-            check.optional("kv_heads", kv_heads),
-            check.integer("tp_rank", tp_rank),
-            check.integer("tp_size", tp_size),
-            check.integer("first_layer", first_layer),
-            check.optional("total_layers", total_layers),
-            None if groups is None else [group._fields() for group in groups],
-            bool(direct),
-        )
-        return Pool(native, self)
+        if check.integer("cp_size", cp_size) > 1 and cp_interleave is None:
+            raise InvalidLayoutError(
+                f"say how the {cp_size} context-parallel ranks divide a sequence: give "
+                'cp_interleave the tokens that each gets in its turn, or "split"'
+            )
+        turn = None if cp_interleave == "split" else check.optional("cp_interleave", cp_interleave)
+        fields: dict[str, object] = {
+            "kv_heads": check.optional("kv_heads", kv_heads),
+            "tp_rank": check.integer("tp_rank", tp_rank),
+            "tp_size": check.integer("tp_size", tp_size),
+            "cp_rank": check.integer("cp_rank", cp_rank),
+            "cp_size": cp_size,
+            "cp_interleave": turn,
+            "first_layer": check.integer("first_layer", first_layer),
+            "total_layers": check.optional("total_layers", total_layers),
+            "groups": None if groups is None else [group._fields() for group in groups],
+            "direct": bool(direct),
+        }
+        return Pool(self._native.register(planes(layers), fields), self)
 
-    def decline(self, tickets: check.Tickets) -> None:
-        """Tells prefill that no rank will pull these tickets. Delivered in the background."""
-        self._native.decline(check.tickets(tickets))
+    def available(self) -> bool:
+        """Whether offers and pulls can start: False while the agent is absent, frozen or draining.
+
+        It asks nobody, so a scheduler can call it at every step.
+        """
+        return self._native.available()
+
+    def decline(self, tickets: check.Tickets, *, reader: str | None = None) -> None:
+        """Tells prefill that no rank of `reader` will pull these tickets.
+
+        Delivered in the background.
+        """
+        self._native.decline(check.tickets(tickets), check.label("reader", reader))
 
     def renew(self, tickets: check.Tickets, lease: float) -> None:
         """Makes these tickets' leases last at least `lease` more seconds, up to their `max_lease`.
@@ -138,110 +182,12 @@ class Client:
         self.close()
 
 
-class Pool:
-    """A worker's KV cache, made by `Client.register`.
-
-    A `blocks` argument is a sequence's block table, as a list or an integer array. With groups it
-    is one table for each, with None for a hole.
-
-    A `stream` argument names the GPU work that a transfer waits for. It is a CUDA stream, for the
-    work queued on it so far, or a CUDA event, for the work before its latest record. Those of
-    PyTorch, CuPy and cuda.core are accepted, and an integer is a stream's handle. Without one, a
-    pool on a GPU waits for all work queued on that GPU, which CUDA forbids during a graph capture.
-    """
-
-    def __init__(self, native: _native.Pool, client: Client) -> None:
-        self._native = native
-        self._client = client
-
-    @property
-    def address(self) -> str:
-        """Where decode finds this pool, for `kvferry.ticket`. It outlasts an agent's restart."""
-        return self._native.address()
-
-    def offer(
-        self,
-        blocks: check.Blocks,
-        tokens: int,
-        fingerprint: check.Bytes = b"",
-        lease: float = 30.0,
-        max_lease: float | None = None,
-        ready: bool = True,
-        key: check.Bytes | None = None,
-        stream: object = None,
-    ) -> Offer:
-        """Offers a sequence, and returns at once.
-
-        Args:
-            blocks: The sequence's block table.
-            tokens: Its final length.
-            fingerprint: A hash of all that decides the KV. A pull must give an equal one.
-            lease: Seconds for which the offer holds its blocks unless it is renewed.
-            max_lease: Seconds after which renewals stop: 900, or `lease` if that is longer.
-            ready: With False, nothing is read until `Offer.advance` says so.
-            key: An unguessable secret to use in place of a random one.
-            stream: The stream that fills the blocks, or an event recorded after it has.
-        """
-        native = self._native.offer(
-            check.tables(blocks),
-            check.integer("tokens", tokens),
-            check.binary("fingerprint", fingerprint),
-            check.duration("lease", lease),
-            None if max_lease is None else check.duration("max_lease", max_lease),
-            bool(ready),
-            None if key is None else check.binary("key", key),
-            *_streams.stream_or_event(stream),
-        )
-        return Offer(native, self)
-
-    def pull(
-        self,
-        tickets: check.Tickets,
-        blocks: check.Blocks,
-        tokens: int | None = None,
-        fingerprint: check.Bytes = b"",
-        skip_tokens: int = 0,
-        timeout: float = 30.0,
-        stream: object = None,
-        priority: int = 0,
-    ) -> Pull:
-        """Starts to pull a sequence, and returns at once.
-
-        What can be checked here is refused here, and the rest through `Pull.wait`. A refused pull
-        writes nothing.
-
-        Args:
-            tickets: Those of all prefill ranks, in any order. Each gives the part held here.
-            blocks: Where the sequence goes, the skipped prefix included.
-            tokens: Takes only this many first tokens, and refuses a shorter offer.
-            fingerprint: Must equal the offer's.
-            skip_tokens: Leaves this many first tokens as they are.
-            timeout: Seconds after which the pull fails.
-            stream: The stream that last used the blocks, or an event recorded after that use.
-            priority: From -128 to 127. A source serves higher ones first, and equal
-                ones in order of arrival, except that a much shorter pull passes a long one.
-        """
-        native = self._native.pull(
-            check.tickets(tickets),
-            check.tables(blocks),
-            check.optional("tokens", tokens),
-            check.binary("fingerprint", fingerprint),
-            check.integer("skip_tokens", skip_tokens),
-            check.duration("timeout", timeout),
-            check.integer("priority", priority, 127, -128),
-            *_streams.stream_or_event(stream),
-        )
-        return Pull(native, self)
-
-    def close(self) -> None:
-        """Ends the pool's offers and pulls, and lets go of its arrays.
-
-        Each offer and pull reports when its own blocks are free.
-        """
-        self._native.close()
-
-    def __enter__(self) -> "Pool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _connect(path: str | os.PathLike[str], wait: float) -> _native.Client:
+    deadline = time.monotonic() + wait
+    while True:
+        left = max(0.0, deadline - time.monotonic())
+        try:
+            return _native.Client(path, timedelta(seconds=min(left, _SLICE)))
+        except AgentUnavailableError:
+            if time.monotonic() >= deadline:
+                raise

@@ -8,11 +8,15 @@ __version__: str
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Tables: TypeAlias = list[Sequence[Any]]
-_Stats: TypeAlias = tuple[int, int, int, int, float, str, str]
+_Stats: TypeAlias = tuple[int, int, int, int, float, str, str, bytes]
+_Key: TypeAlias = bytes | tuple[bytes, bytes]
+_Fields: TypeAlias = dict[str, object]
+_Waiting: TypeAlias = tuple[int, int | None, str | None, str | None]
 
 def default_socket_path() -> Path: ...
 def flush_log() -> None: ...
-def ticket(address: str, key: bytes) -> str: ...
+def check_key(key: _Key) -> None: ...
+def ticket(address: str, key: _Key, first_token: int) -> str: ...
 def describe(
     capsule: object,
 ) -> tuple[int, tuple[int, int], tuple[int, int, int], list[int], list[int] | None, bool]: ...
@@ -29,49 +33,20 @@ def plan(
 
 @final
 class Client:
-    def __new__(cls, socket: _Path) -> Client: ...
-    def register(
-        self,
-        layers: list[list[Plane]],
-        kv_heads: int | None,
-        tp_rank: int,
-        tp_size: int,
-        first_layer: int,
-        total_layers: int | None,
-        groups: list[tuple[list[int], int | None, int | None, str | None]] | None,
-        direct: bool,
-    ) -> Pool: ...
-    def decline(self, tickets: list[str]) -> None: ...
+    def __new__(cls, socket: _Path, wait: timedelta) -> Client: ...
+    def register(self, layers: list[list[Plane]], fields: _Fields) -> Pool: ...
+    def available(self) -> bool: ...
+    def decline(self, tickets: list[str], reader: str | None) -> None: ...
     def renew(self, tickets: list[str], lease: timedelta) -> None: ...
     def close(self) -> None: ...
 
 @final
 class Pool:
     def address(self) -> str: ...
-    def offer(
-        self,
-        blocks: _Tables,
-        tokens: int,
-        fingerprint: bytes,
-        lease: timedelta,
-        max_lease: timedelta | None,
-        ready: bool,
-        key: bytes | None,
-        stream: int | None,
-        event: int | None,
-    ) -> Offer: ...
-    def pull(
-        self,
-        tickets: list[str],
-        blocks: _Tables,
-        tokens: int | None,
-        fingerprint: bytes,
-        skip_tokens: int,
-        timeout: timedelta,
-        priority: int,
-        stream: int | None,
-        event: int | None,
-    ) -> Pull: ...
+    def offer(self, blocks: _Tables, tokens: int, fields: _Fields) -> Offer: ...
+    def pull(self, tickets: list[str], blocks: _Tables, fields: _Fields) -> Pull: ...
+    def waiting(self, key: _Key, timeout: timedelta) -> list[_Waiting] | None: ...
+    def watch(self, key: _Key, doorbell: Doorbell, token: int) -> Watch: ...
     def close(self) -> None: ...
 
 @final
@@ -82,8 +57,8 @@ class Offer:
         tokens: int | None,
         layers: int | None,
         blocks: _Tables | None,
-        stream: int | None,
-        event: int | None,
+        attachment: bytes,
+        after: tuple[int | None, int | None],
     ) -> None: ...
     def renew(self, lease: timedelta) -> None: ...
     def revoke(self) -> None: ...

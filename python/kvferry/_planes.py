@@ -5,63 +5,42 @@ import math
 import sys
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import _native
+from ._arguments import MAX_LAYERS
+from ._raw import HostMappings, RawPlane
 from ._storage import storage_holding
+from ._view import CODES_BY_KIND, CODES_BY_NAME, View
 from .errors import InvalidLayoutError
 
-_MAX_LAYERS = 1024
 _MAX_PLANES = 8
 
-# DLPack's numbers for devices and types. NumPy's types take the same, so that an array and a
-# tensor of one type can exchange.
+# DLPack's numbers for devices.
 _HOST_DEVICES = {1, 3}
 _CUDA_DEVICES = {2, 13}
-_CODES_BY_KIND = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
-_CODES_BY_NAME = {
-    "bfloat16": 4,
-    "float8_e3m4": 7,
-    "float8_e4m3": 8,
-    "float8_e4m3b11fnuz": 9,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
-
-
-class _View(NamedTuple):
-    addr: int
-    device: int | None
-    code: int
-    itemsize: int
-    shape: list[int]
-    strides: list[int]
-    """In elements."""
-    writable: bool
-    owner: object
 
 
 def planes(layers: Any) -> list[list[_native.Plane]]:
     """The planes of each layer. An error names the layer."""
     if not isinstance(layers, Iterable):
         raise InvalidLayoutError("layers must be a list, such as [(k, v), ...]")
-    found = []
-    for index, layer in enumerate(islice(layers, _MAX_LAYERS + 1)):
+    found, mappings = [], HostMappings()
+    for index, layer in enumerate(islice(layers, MAX_LAYERS + 1)):
         try:
             if getattr(layer, "ndim", 5) != 5 or not isinstance(layer, Iterable):
                 raise ValueError("give a tuple of planes, such as (k, v) or (latent,)")
-            found.append([_plane(array) for array in islice(layer, _MAX_PLANES + 1)])
+            found.append([_plane(array, mappings) for array in islice(layer, _MAX_PLANES + 1)])
         # Array libraries refuse an export with any of these.
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidLayoutError(f"layer {index}: {error}") from error
     return found
 
 
-def _plane(array: Any) -> _native.Plane:
-    if hasattr(array, "__array_interface__") and hasattr(array, "strides"):
+def _plane(array: Any, mappings: HostMappings) -> _native.Plane:
+    if isinstance(array, RawPlane):
+        view = array.checked(mappings)
+    elif hasattr(array, "__array_interface__") and hasattr(array, "strides"):
         view = _from_numpy(array)
     elif hasattr(array, "__dlpack__"):
         view = _from_dlpack(array)
@@ -73,8 +52,7 @@ def _plane(array: Any) -> _native.Plane:
     if min(strides) < 0:
         raise ValueError(f"a plane has strides {view.strides}; none may be negative")
 
-    last = sum((size - 1) * step for size, step in zip(view.shape, strides, strict=True))
-    length = (last + 1) * view.itemsize
+    length = view.length()
     # The direct path needs to know the storage behind a view.
     if storage := storage_holding(view.addr, length):
         region, offset = storage.region(), view.addr - storage.addr()
@@ -85,20 +63,20 @@ def _plane(array: Any) -> _native.Plane:
     return region.plane(offset, (view.code, view.itemsize), view.shape, strides)
 
 
-def _from_numpy(array: Any) -> _View:
+def _from_numpy(array: Any) -> View:
     """Unlike NumPy's DLPack export, this also covers the types that ml_dtypes adds."""
     dtype = array.dtype
-    code = _CODES_BY_NAME.get(dtype.name, _CODES_BY_KIND.get(dtype.kind))
+    code = CODES_BY_NAME.get(dtype.name, CODES_BY_KIND.get(dtype.kind))
     if code is None or not dtype.isnative:
         raise ValueError(f"a plane has type {dtype}; give numbers in this machine's byte order")
     if any(step % dtype.itemsize for step in array.strides):
         raise ValueError(f"a plane's byte strides {array.strides} are not whole elements")
     addr, read_only = array.__array_interface__["data"]
     strides = [step // dtype.itemsize for step in array.strides]
-    return _View(addr, None, code, dtype.itemsize, list(array.shape), strides, not read_only, array)
+    return View(addr, None, code, dtype.itemsize, list(array.shape), strides, not read_only, array)
 
 
-def _from_dlpack(array: Any) -> _View:
+def _from_dlpack(array: Any) -> View:
     place, device = array.__dlpack_device__()
     if place not in _HOST_DEVICES | _CUDA_DEVICES:
         raise ValueError(f"a plane is on DLPack device type {place}; give host or CUDA memory")
@@ -116,7 +94,7 @@ def _from_dlpack(array: Any) -> _View:
     if strides is None:
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     gpu = device if place in _CUDA_DEVICES else None
-    return _View(addr, gpu, code, bits * lanes // 8, shape, strides, writable, capsule)
+    return View(addr, gpu, code, bits * lanes // 8, shape, strides, writable, capsule)
 
 
 def _export(array: Any, **options: Any) -> object:

@@ -1,8 +1,9 @@
 """The handles of offers and pulls."""
 
+import builtins
 import enum
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ class OfferEnd(str, enum.Enum):
     """Why an offer ended. Whatever the reason, its blocks may be reused."""
 
     RELEASED = "released"
-    """Every decode rank has pulled it, or cancelled its pull."""
+    """Every rank of its readers has pulled it, or cancelled its pull."""
     DECLINED = "declined"
     """Decode said that it will not pull."""
     REVOKED = "revoked"
@@ -49,6 +50,8 @@ class PullStats:
     transport: str
     """What carried the bytes: "rdma", "plain", "tcp", "tls" or "quic". If the sources differ, the
     slowest of them. A local pull needs none, and gives the one that its agent prefers."""
+    attachment: builtins.bytes = field(default=b"", repr=False)
+    """What prefill attached to its offer, checked like the cache. Empty until the pull ends."""
 
 
 class Offer:
@@ -73,6 +76,8 @@ class Offer:
         layers: int | None = None,
         blocks: check.Blocks | None = None,
         stream: object = None,
+        *,
+        attachment: check.Bytes = b"",
     ) -> None:
         """Lets more of an offer made with `ready=False` be read, and restarts its lease.
 
@@ -81,12 +86,15 @@ class Offer:
             layers: The step is about the pool's first `layers` only; by default all.
             blocks: Blocks to append to the offer's tables.
             stream: As in `Pool.offer`.
+            attachment: As in `Pool.offer`, for what is known only at the end. Only the last step
+                takes one.
         """
         self._native.advance(
             check.optional("tokens", tokens),
             check.optional("layers", layers),
             None if blocks is None else check.tables(blocks),
-            *_streams.stream_or_event(stream),
+            check.binary("attachment", attachment),
+            _streams.stream_or_event(stream),
         )
 
     def renew(self, lease: float) -> None:

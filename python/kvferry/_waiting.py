@@ -17,6 +17,7 @@ T = TypeVar("T")
 NOW = timedelta(0)
 # Python runs signal handlers only between native calls. An ending still wakes a wait at once.
 _SLICE = 0.05
+_STILL_HELD = "the wait timed out, and the blocks are still held; wait again, or cancel or revoke"
 
 
 def _deadline(timeout: float | None) -> float:
@@ -25,21 +26,21 @@ def _deadline(timeout: float | None) -> float:
     return time.monotonic() + check.duration("timeout", timeout).total_seconds()
 
 
-def _time_left(deadline: float) -> float:
+def _time_left(deadline: float, late: str) -> float:
     left = deadline - time.monotonic()
     if left <= 0:
-        raise WaitTimedOutError(
-            "the wait timed out, and the blocks are still held; wait again, or cancel or revoke"
-        )
+        raise WaitTimedOutError(late)
     return left
 
 
-def wait(attempt: Callable[[timedelta], T | None], timeout: float | None) -> T:
+def wait(
+    attempt: Callable[[timedelta], T | None], timeout: float | None, late: str = _STILL_HELD
+) -> T:
     """Repeats `attempt`, which waits for at most the time that it is given, until it answers."""
     deadline = _deadline(timeout)
     found = attempt(NOW)
     while found is None:
-        found = attempt(timedelta(seconds=min(_SLICE, _time_left(deadline))))
+        found = attempt(timedelta(seconds=min(_SLICE, _time_left(deadline, late))))
     return found
 
 
@@ -47,12 +48,13 @@ async def wait_async(
     attempt: Callable[[timedelta], T | None],
     watch: Callable[[_native.Doorbell, int], _native.Watch],
     timeout: float | None,
+    late: str = _STILL_HELD,
 ) -> T:
     """Repeats `attempt` whenever `watch` rings. It uses no thread, and does not poll."""
     deadline = _deadline(timeout)
     loop = asyncio.get_running_loop()
     while (found := attempt(NOW)) is None:
-        left = _time_left(deadline)
+        left = _time_left(deadline, late)
         porter = _PORTERS.get(loop) or _Porter(loop)
         await porter.sleep(watch, None if left == math.inf else left)
     return found

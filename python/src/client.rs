@@ -1,14 +1,17 @@
 //! Clients and pools.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry::{Group, Key, OfferOptions, PoolOptions, PullOptions};
+use kvferry::WaitingPull;
 use pyo3::prelude::*;
 
-use crate::maybe::Maybe;
-use crate::memory::{self, Plane};
-use crate::transfer::{Offer, Pull, tables};
+use crate::doorbell::{Doorbell, Watch};
+use crate::keys::AnyKey;
+use crate::memory::Plane;
+use crate::options::{OfferFields, PoolFields, PullFields};
+use crate::transfer::{Offer, Pull, tables, within};
 use crate::{Detached, raise};
 
 #[pyfunction]
@@ -16,62 +19,42 @@ pub fn default_socket_path() -> PathBuf {
     kvferry::default_socket_path()
 }
 
-#[pyfunction]
-pub fn ticket(address: &str, key: &[u8]) -> PyResult<String> {
-    Ok(kvferry::ticket(&address.parse().map_err(raise)?, &Key::new(key)))
-}
-
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Client(Detached<kvferry::Client>);
-
-/// Layers, KV heads, window and opaque tag.
-type GroupFields = (Vec<usize>, Option<u32>, Option<u32>, Option<String>);
 
 #[pymethods]
 impl Client {
     #[new]
-    fn new(py: Python<'_>, socket: PathBuf) -> PyResult<Self> {
-        let client = py.detach(|| kvferry::Client::connect_blocking(socket));
+    fn new(py: Python<'_>, socket: PathBuf, wait: Duration) -> PyResult<Self> {
+        let client = py.detach(|| kvferry::Client::connect_within_blocking(socket, wait));
         Ok(Self(client.map_err(raise)?.into()))
     }
 
-    #[expect(clippy::too_many_arguments, reason = "they are the Python method's")]
     fn register(
         &self,
         py: Python<'_>,
         layers: Vec<Vec<PyRef<'_, Plane>>>,
-        kv_heads: Option<u32>,
-        tp_rank: u32,
-        tp_size: u32,
-        first_layer: u32,
-        total_layers: Option<u32>,
-        groups: Option<Vec<GroupFields>>,
-        direct: bool,
+        fields: PoolFields,
     ) -> PyResult<Pool> {
         let layers: Vec<Vec<_>> = layers
             .iter()
             .map(|layer| layer.iter().map(|plane| plane.0.clone()).collect())
             .collect();
-        let group = |(layers, kv_heads, window, opaque): GroupFields| {
-            Group::new(layers)
-                .maybe(kv_heads, Group::kv_heads)
-                .maybe(window, Group::window)
-                .maybe(opaque, Group::opaque)
-        };
-        let options = PoolOptions::default()
-            .tp_rank(tp_rank)
-            .tp_size(tp_size)
-            .first_layer(first_layer)
-            .direct(direct)
-            .maybe(kv_heads, PoolOptions::kv_heads)
-            .maybe(total_layers, PoolOptions::total_layers)
-            .maybe(groups.map(|groups| groups.into_iter().map(group)), PoolOptions::groups);
+        let options = fields.options()?;
         let pool = py.detach(|| self.0.register_blocking(layers, options));
-        Ok(Pool(pool.map_err(raise)?.into()))
+        Ok(Pool(Arc::new(pool.map_err(raise)?).into()))
     }
 
-    fn decline(&self, py: Python<'_>, tickets: Vec<String>) -> PyResult<()> {
-        py.detach(|| self.0.decline(tickets)).map_err(raise)
+    fn available(&self) -> bool {
+        self.0.available()
+    }
+
+    fn decline(&self, py: Python<'_>, tickets: Vec<String>, reader: Option<&str>) -> PyResult<()> {
+        let declined = py.detach(|| match reader {
+            Some(reader) => self.0.decline_as(reader, tickets),
+            None => self.0.decline(tickets),
+        });
+        declined.map_err(raise)
     }
 
     fn renew(&self, py: Python<'_>, tickets: Vec<String>, lease: Duration) -> PyResult<()> {
@@ -84,7 +67,10 @@ impl Client {
 }
 
 #[pyclass(frozen, module = "kvferry._native")]
-pub struct Pool(Detached<kvferry::Pool>);
+pub struct Pool(Detached<Arc<kvferry::Pool>>);
+
+/// The fields of `kvferry.WaitingPull`, in order.
+type Waiting = (usize, Option<usize>, Option<String>, Option<String>);
 
 #[pymethods]
 impl Pool {
@@ -92,56 +78,47 @@ impl Pool {
         Ok(py.detach(|| self.0.address()).map_err(raise)?.to_string())
     }
 
-    #[expect(clippy::too_many_arguments, reason = "they are the Python method's")]
     fn offer(
         &self,
         py: Python<'_>,
         blocks: Vec<Bound<'_, PyAny>>,
         tokens: usize,
-        fingerprint: &[u8],
-        lease: Duration,
-        max_lease: Option<Duration>,
-        ready: bool,
-        key: Option<&[u8]>,
-        stream: Option<usize>,
-        event: Option<usize>,
+        fields: OfferFields,
     ) -> PyResult<Offer> {
-        let blocks = tables(&blocks)?;
-        let options = OfferOptions::default()
-            .fingerprint(fingerprint)
-            .lease(lease)
-            .ready(ready)
-            .maybe(max_lease, OfferOptions::max_lease)
-            .maybe(key.map(Key::new), OfferOptions::key)
-            .maybe(stream.map(memory::stream), OfferOptions::stream)
-            .maybe(event.map(memory::event), OfferOptions::event);
+        let (blocks, options) = (tables(&blocks)?, fields.options()?);
         py.detach(|| self.0.offer(blocks, tokens, options)).map(Offer::new).map_err(raise)
     }
 
-    #[expect(clippy::too_many_arguments, reason = "they are the Python method's")]
     fn pull(
         &self,
         py: Python<'_>,
         tickets: Vec<String>,
         blocks: Vec<Bound<'_, PyAny>>,
-        tokens: Option<usize>,
-        fingerprint: &[u8],
-        skip_tokens: usize,
-        timeout: Duration,
-        priority: i8,
-        stream: Option<usize>,
-        event: Option<usize>,
+        fields: PullFields,
     ) -> PyResult<Pull> {
-        let blocks = tables(&blocks)?;
-        let options = PullOptions::default()
-            .fingerprint(fingerprint)
-            .skip_tokens(skip_tokens)
-            .timeout(timeout)
-            .priority(priority)
-            .maybe(tokens, PullOptions::tokens)
-            .maybe(stream.map(memory::stream), PullOptions::stream)
-            .maybe(event.map(memory::event), PullOptions::event);
+        let (blocks, options) = (tables(&blocks)?, fields.options());
         py.detach(|| self.0.pull(tickets, blocks, options)).map(Pull::new).map_err(raise)
+    }
+
+    /// `None` if no pull has come within `timeout`.
+    fn waiting(
+        &self,
+        py: Python<'_>,
+        key: AnyKey,
+        timeout: Duration,
+    ) -> PyResult<Option<Vec<Waiting>>> {
+        let key = key.key()?;
+        let pulls = within(py, timeout, |wait| match timeout.is_zero() {
+            true => self.0.waiting(&key),
+            false => self.0.wait_for_pull_blocking(&key, wait),
+        })?;
+        let fields = |it: WaitingPull| (it.skip_tokens, it.tokens, it.reader, it.request_id);
+        Ok(pulls.filter(|all| !all.is_empty()).map(|all| all.into_iter().map(fields).collect()))
+    }
+
+    fn watch(&self, key: AnyKey, doorbell: &Doorbell, token: u64) -> PyResult<Watch> {
+        let (pool, key) = (Arc::clone(&self.0), key.key()?);
+        Ok(doorbell.watch(token, async move { drop(pool.wait_for_pull(&key, None).await) }))
     }
 
     fn close(&self, py: Python<'_>) {

@@ -6,9 +6,11 @@
 mod client;
 mod dlpack;
 mod doorbell;
+mod keys;
 mod maybe;
 mod memory;
 mod metadata;
+mod options;
 mod plan;
 mod transfer;
 
@@ -40,7 +42,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<transfer::Offer>()?;
     module.add_class::<transfer::Pull>()?;
     module.add_function(wrap_pyfunction!(client::default_socket_path, module)?)?;
-    module.add_function(wrap_pyfunction!(client::ticket, module)?)?;
+    module.add_function(wrap_pyfunction!(keys::check_key, module)?)?;
+    module.add_function(wrap_pyfunction!(keys::ticket, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::describe, module)?)?;
     module.add_function(wrap_pyfunction!(flush_log, module)?)?;
     module.add_function(wrap_pyfunction!(plan::plan, module)?)

@@ -43,7 +43,8 @@ impl Region {
     #[new]
     fn new(addr: usize, len: usize, device: Option<u32>, owner: Py<PyAny>) -> Self {
         // SAFETY: `_planes.py` passes the extent that an array reports, with that array or its DLPack
-        // capsule as the owner, and marks it read-only if the array is.
+        // capsule as the owner, and marks it read-only if the array is. For a raw plane, its caller
+        // vouches for the extent and the owner.
         Self(unsafe { kvferry::Region::from_raw_parts(addr as _, len, device, Arc::new(owner)) })
     }
 

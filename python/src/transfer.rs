@@ -29,7 +29,7 @@ pub fn tables(tables: &[Bound<'_, PyAny>]) -> PyResult<Blocks> {
 
 /// Waits for at most `timeout`, and gives `None` if that was too short. A poll keeps the GIL, since
 /// an engine's loop could wait milliseconds to get it back.
-fn within<T: Send>(
+pub fn within<T: Send>(
     py: Python<'_>,
     timeout: Duration,
     wait: impl Send + FnOnce(Option<Duration>) -> kvferry::Result<T>,
@@ -62,10 +62,12 @@ impl Offer {
         tokens: Option<usize>,
         layers: Option<usize>,
         blocks: Option<Vec<Bound<'_, PyAny>>>,
-        stream: Option<usize>,
-        event: Option<usize>,
+        attachment: &[u8],
+        after: (Option<usize>, Option<usize>),
     ) -> PyResult<()> {
+        let (stream, event) = after;
         let step = Advance::default()
+            .attachment(attachment)
             .maybe(tokens, Advance::tokens)
             .maybe(layers, Advance::layers)
             .maybe(blocks.as_deref().map(tables).transpose()?, Advance::blocks)
@@ -106,7 +108,7 @@ impl Pull {
 }
 
 /// The fields of `kvferry.PullStats`, in order.
-type Stats = (u64, usize, usize, usize, f64, String, String);
+type Stats = (u64, usize, usize, usize, f64, String, String, Vec<u8>);
 
 #[pymethods]
 impl Pull {
@@ -120,12 +122,11 @@ impl Pull {
             Some(layers) => self.0.wait_layers_blocking(layers, timeout),
             None => self.0.wait_blocking(timeout),
         })?;
-        Ok(stats.map(
-            |PullStats { bytes, tokens, layers, sources, elapsed, path, transport, .. }| {
-                let seconds = elapsed.as_secs_f64();
-                (bytes, tokens, layers, sources, seconds, path.to_string(), transport.to_string())
-            },
-        ))
+        Ok(stats.map(|stats| {
+            let PullStats { bytes, tokens, layers, sources, elapsed, attachment, .. } = stats;
+            let (path, transport) = (stats.path.to_string(), stats.transport.to_string());
+            (bytes, tokens, layers, sources, elapsed.as_secs_f64(), path, transport, attachment)
+        }))
     }
 
     fn done(&self) -> bool {

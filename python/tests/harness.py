@@ -23,14 +23,16 @@ def eventually(condition, seconds=20.0):
 class Agent:
     """A `kvferry agent` process on loopback."""
 
-    def __init__(self, socket, identity, transport):
+    def __init__(self, socket, identity, transport, *flags, **process):
         self.socket = str(socket)
         options = ["--socket", socket, "--identity", identity, "--transport", transport]
-        self.process = subprocess.Popen(["kvferry", "agent", "--listen", "127.0.0.1:0", *options])
+        self.process = subprocess.Popen(
+            ["kvferry", "agent", "--listen", "127.0.0.1:0", *options, *flags], **process
+        )
 
-    def status(self):
+    def status(self, *flags):
         assert self.process.poll() is None, "the agent has exited"
-        command = ["kvferry", "status", "--socket", self.socket, "--json"]
+        command = ["kvferry", "status", "--socket", self.socket, "--json", *flags]
         answer = subprocess.run(command, capture_output=True, check=False)
         return json.loads(answer.stdout) if answer.returncode == 0 else None
 

@@ -6,8 +6,8 @@ use super::state::Shared;
 use super::threads;
 use kvferry_core::copy::{After, Fence};
 use kvferry_core::error::Result;
-use kvferry_core::geometry::Shard;
 use kvferry_core::wire::PoolId;
+use kvferry_core::wire::ticket::Place;
 
 /// Closes the client when its last handle goes. The threads hold [`Shared`] alone.
 #[derive(Debug)]
@@ -24,7 +24,7 @@ impl Drop for Owner {
 pub(super) struct Handle {
     pub client: Arc<Owner>,
     pub id: PoolId,
-    pub shard: Shard,
+    pub place: Place,
     pub device: Option<u32>,
 }
 
@@ -39,7 +39,7 @@ impl Handle {
     }
 
     pub fn layers(&self) -> usize {
-        self.shard.layers.len()
+        self.place.shard.layers.len()
     }
 
     /// Marks the GPU work that has to finish before the blocks are touched, unless it has.

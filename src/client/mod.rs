@@ -1,5 +1,6 @@
 //! The handles that a worker holds, and the threads that drive the [`Engine`](kvferry_core::engine) for them.
 
+mod arrival;
 mod handle;
 mod offer;
 mod options;
@@ -22,8 +23,9 @@ use state::{Outcome, Registration, Shared};
 use kvferry_core::error::Result;
 use kvferry_core::geometry::{Layout, Plane, PoolOptions};
 use kvferry_core::wire::PoolId;
-use kvferry_core::wire::leg::News;
-use kvferry_core::wire::ticket::{Ticket, random};
+use kvferry_core::wire::leg::{News, ReaderId};
+use kvferry_core::wire::ticket::{Place, Ticket, random};
+use kvferry_core::wire::transfer::check_name;
 
 /// The socket that an agent serves unless told otherwise: `$KVFERRY_SOCKET`, else
 /// `$XDG_RUNTIME_DIR/kvferry.sock`, else `/tmp/kvferry-UID/agent.sock`.
@@ -46,14 +48,24 @@ pub struct Client(Arc<Owner>);
 impl Client {
     /// Connects to the agent on `socket`. Cancel safe.
     pub async fn connect(socket: impl AsRef<Path>) -> Result<Self> {
-        let client = Self(Arc::new(Owner(threads::start(socket.as_ref())?)));
+        Self::connect_within(socket, Duration::ZERO).await
+    }
+
+    /// As [`connect`](Self::connect), but waits this long for an agent that has yet to start.
+    pub async fn connect_within(socket: impl AsRef<Path>, wait: Duration) -> Result<Self> {
+        let client = Self(Arc::new(Owner(threads::start(socket.as_ref(), wait)?)));
         client.shared().connected.wait(None, |outcome| outcome.clone()).await??;
         Ok(client)
     }
 
     /// The blocking twin of [`connect`](Self::connect).
     pub fn connect_blocking(socket: impl AsRef<Path>) -> Result<Self> {
-        let client = Self(Arc::new(Owner(threads::start(socket.as_ref())?)));
+        Self::connect_within_blocking(socket, Duration::ZERO)
+    }
+
+    /// The blocking twin of [`connect_within`](Self::connect_within).
+    pub fn connect_within_blocking(socket: impl AsRef<Path>, wait: Duration) -> Result<Self> {
+        let client = Self(Arc::new(Owner(threads::start(socket.as_ref(), wait)?)));
         client.shared().connected.wait_blocking(None, |outcome| outcome.clone())??;
         Ok(client)
     }
@@ -99,19 +111,31 @@ impl Client {
             threads::start_for_gpu(&self.0.0)?;
         }
         self.shared().with(|state| state.register(id, registration))??;
-        let handle = Handle {
-            client: self.0.clone(),
-            id,
-            shard: layout.shard.clone(),
-            device: layout.device,
-        };
+        let handle =
+            Handle { client: self.0.clone(), id, place: Place::of(&layout), device: layout.device };
         Ok((Pool(Arc::new(handle)), outcome))
+    }
+
+    /// Whether offers and pulls can start now: false while the agent is absent, frozen or draining. It
+    /// asks nobody, so a scheduler can call it at every step.
+    pub fn available(&self) -> bool {
+        self.shared().with(|state| state.engine.is_available()).unwrap_or(false)
     }
 
     /// Tells prefill that no decode rank will pull these tickets, which frees their blocks. It needs no
     /// pool, returns at once, and is delivered in the background.
     pub fn decline<T: AsRef<str>>(&self, tickets: impl IntoIterator<Item = T>) -> Result<()> {
         self.notify(&Ticket::parse_all(tickets)?, &News::Decline)
+    }
+
+    /// As [`decline`](Self::decline), for one [reader](PullOptions::reader). It then counts as done.
+    pub fn decline_as<T: AsRef<str>>(
+        &self,
+        reader: &str,
+        tickets: impl IntoIterator<Item = T>,
+    ) -> Result<()> {
+        check_name("reader", Some(reader))?;
+        self.notify(&Ticket::parse_all(tickets)?, &News::DeclineAs(ReaderId::new(Some(reader))))
     }
 
     /// Makes the leases of these tickets last at least `lease` longer, up to their `max_lease`. It needs

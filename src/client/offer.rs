@@ -31,10 +31,7 @@ impl Offer {
     pub fn advance(&self, step: Advance) -> Result<()> {
         let mut fence = self.pool.fence(step.after)?;
         self.pool.shared().with(|state| {
-            let Advance { tokens, layers, blocks, .. } = &step;
-            let mark =
-                state.engine.advance(Instant::now(), self.id, *tokens, *layers, blocks.as_ref())?;
-            if let Some(mark) = mark {
+            if let Some(mark) = state.engine.advance(Instant::now(), self.id, step.step)? {
                 state.after(&mut fence, Gated::Ready(self.id, mark));
             }
             Ok(())
@@ -58,8 +55,10 @@ impl Offer {
     /// at most the copies of single slots that are already running, whatever the agent does.
     pub fn revoke(&self) {
         if self.ended().is_none() {
-            let revoked =
-                self.pool.shared().with(|state| state.engine.end_offer(self.id, OfferEnd::Revoked));
+            let revoked = self.pool.shared().with(|state| {
+                state.engine.handle_timeout(Instant::now());
+                state.engine.end_offer(self.id, OfferEnd::Revoked);
+            });
             // This fails only in a forked child, where no copy runs.
             let _ = revoked.and_then(|()| self.wait_blocking(None));
         }

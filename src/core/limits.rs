@@ -60,6 +60,22 @@ pub const TICKET_BYTES: usize = 512;
 /// Tickets in one call.
 pub const TICKETS: usize = 4096;
 pub const FINGERPRINT_BYTES: usize = 1024;
+/// Bytes in a request's id, a reader's name or a trace's context.
+pub const NAME_BYTES: usize = 256;
+pub const ATTACHMENT_BYTES: usize = 1 << 20;
+/// What is sent of an attachment that a pull has waited for, before it asks for more. Any number of
+/// pulls may be waiting, so it is small. It holds a first token and its log-probabilities.
+pub const ATTACHMENT_HEAD_BYTES: usize = 4 << 10;
+/// The rest goes in pieces that fit a message.
+pub const ATTACHMENT_PIECE_BYTES: usize = PAYLOAD_BYTES / 2;
+/// The shortest secret that keys are derived from: 128 bits, if it is random.
+pub const SECRET_BYTES: usize = 16;
+/// Readers that one offer can wait for.
+pub const READERS: usize = 4096;
+/// Legs that wait for their offers in one client: four for each pull that a client can have open.
+pub const WAITING_LEGS: usize = 4 * OPEN_TRANSFERS;
+/// Transfers that a client lists for `kvferry status`, which then fit a frame.
+pub const LISTED_TRANSFERS: usize = 1000;
 pub const OPAQUE_TAG_BYTES: usize = 256;
 pub const TP_SIZE: u32 = 1024;
 /// Layers in a model.
@@ -81,7 +97,11 @@ pub const REMEMBERED_KEYS: usize = 16_384;
 /// The longest lease or timeout.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// How long a pull waits for its offer, whose ticket a scheduler may have sent ahead.
+/// The default lease, and the default timeout.
+pub const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+/// The default of an offer's `max_lease`.
+pub const DEFAULT_MAX_LEASE: Duration = Duration::from_secs(900);
+/// How long a pull waits by default for its offer, whose ticket a scheduler may have sent ahead.
 pub const OFFER_WAIT: Duration = Duration::from_secs(2);
 /// How often a worker, its agent and that agent's peers show that they are alive.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);

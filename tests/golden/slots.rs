@@ -34,8 +34,7 @@ fn serve(request: Request) -> Vec<String> {
     engine.add_pool(source, Arc::new(layout), false);
     let (key, blocks, lease) = (request.key, [1, 0].into(), Duration::from_secs(1));
     let fingerprint = Vec::new();
-    let offer =
-        NewOffer { key, blocks, tokens: 3, fingerprint, lease, max_lease: lease, complete: true };
+    let offer = NewOffer { key, blocks, tokens: 3, fingerprint, lease, ..NewOffer::default() };
     let offer = engine.offer(now, source, offer).unwrap();
     engine.mark_ready(offer, Mark { tokens: 3, layers: 1 });
     let (id, request) = (RequestId(0), Payload::new(&request));

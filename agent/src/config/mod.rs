@@ -25,6 +25,8 @@ pub use self::values::{
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7470));
 /// A pull's default timeout, so that pulls which began before the signal can end by themselves.
 const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// A user who waits for a first token notices this much.
+const DEFAULT_SLOW: Duration = Duration::from_secs(1);
 
 /// Run the agent that moves KV caches for this node's workers
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -110,6 +112,10 @@ pub struct AgentArgs {
     /// Form of the log [default: text]
     #[arg(long, env = "KVFERRY_LOG_FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
+
+    /// Log each transfer that takes at least this long, as well as each that fails; 0s logs all [default: 1s]
+    #[arg(long, env = "KVFERRY_LOG_SLOWER_THAN", value_name = "DURATION", value_parser = values::timeout)]
+    pub log_slower_than: Option<Duration>,
 }
 
 /// The settings that an agent runs with.
@@ -151,6 +157,8 @@ pub struct Config {
     pub silence: Duration,
     /// The form of the log.
     pub log_format: LogFormat,
+    /// How long a transfer that succeeds must take to be logged.
+    pub log_slower_than: Duration,
 }
 
 impl Config {
@@ -178,6 +186,7 @@ impl Config {
             drain_timeout: args.drain_timeout.or(file.drain_timeout).unwrap_or(DEFAULT_DRAIN_TIMEOUT),
             silence: args.silence.or(file.silence).unwrap_or(kvferry_core::limits::SILENCE),
             log_format: args.log_format.or(file.log_format).unwrap_or_default(),
+            log_slower_than: args.log_slower_than.or(file.log_slower_than).unwrap_or(DEFAULT_SLOW),
         };
         ensure!(
             config.advertise.is_some() || !config.listen.ip().to_canonical().is_unspecified(),

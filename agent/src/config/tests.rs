@@ -67,6 +67,7 @@ fn every_setting_means_the_same_as_a_flag_and_as_a_key() {
         ("metrics", "127.0.0.1:9"),
         ("drain_timeout", "2m"),
         ("silence", "10s"),
+        ("log_slower_than", "250ms"),
         ("log_format", "json"),
     ];
     assert_eq!(

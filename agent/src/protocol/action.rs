@@ -7,6 +7,7 @@ use std::time::Duration;
 use kvferry::{Error, ErrorKind, OfferEnd, Transport};
 use kvferry_core::wire::channel::Role;
 use kvferry_core::wire::local::{Gpu, Memory, Run, Slot, ToWorker};
+use kvferry_core::wire::transfer::{Outcome, Transfer};
 use kvferry_core::wire::{ChannelId, SegmentId};
 
 use super::ids::{CardId, LinkId, Numbers, OrderId, RailId, ReadId, WorkerId};
@@ -67,6 +68,16 @@ pub enum Action {
     Inspect(LinkId, SocketAddr),
     /// Writes over `tcp` to this peer have been given up, and must not hold up later ones.
     Sever(SocketAddr),
+    /// For the log and the spans.
+    Ended(Box<Ending>),
+}
+
+/// A transfer's end, as its worker tells it.
+#[derive(Clone, Debug)]
+pub struct Ending {
+    pub pid: Option<u32>,
+    pub transfer: Transfer,
+    pub outcome: Outcome,
 }
 
 /// Finds out whether a card here reaches one of a peer's.

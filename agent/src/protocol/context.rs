@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use kvferry::{Error, ErrorKind, Result, Transport};
 use kvferry_core::wire::local::{ToWorker, Welcome};
+use kvferry_core::wire::transfer::{Side, Transfer};
 use kvferry_core::wire::{ChannelId, SegmentId};
 
 use super::action::{Action, Measure, Order, Place, Purpose, Stage};
@@ -97,6 +98,22 @@ impl Context {
     /// What writes between the rings of a link's agents. `None` for the local link.
     pub fn ring_transport(&self, link: LinkId) -> Option<Transport> {
         self.links.get(&link).filter(|_| link != LinkId::LOCAL)?.ring_transport()
+    }
+
+    /// A worker that sends between rings is not told what carries its bytes. One that exchanges them
+    /// with a worker of its own agent uses no transport.
+    pub fn name_transports(&self, transfers: &mut [Transfer]) {
+        let mut known = BTreeMap::new();
+        let find = |peer| self.links.values().rfind(|link| !link.dialled && link.address == peer);
+        for transfer in transfers {
+            let Some(peer) = transfer.peer else { continue };
+            if peer == self.links[&LinkId::LOCAL].address {
+                transfer.transport = None;
+            } else if transfer.side == Side::Send && transfer.transport.is_none() {
+                transfer.transport =
+                    *known.entry(peer).or_insert_with(|| find(peer)?.ring_transport());
+            }
+        }
     }
 
     pub fn version_of(&self, worker: WorkerId) -> u16 {

@@ -53,6 +53,8 @@ pub const BACKLOG_BYTES: usize = 64 << 20;
 pub const TICK: Duration = Duration::from_millis(250);
 /// An agent whose timers are this late has not been running.
 pub const PAUSE: Duration = Duration::from_secs(1);
+/// How long `kvferry status --transfers` waits for a worker's list.
+pub const LISTING_WAIT: Duration = Duration::from_secs(1);
 /// A segment is kept this long after its last use, so that the next pull starts with no round trip.
 pub const LOAN_IDLE: Duration = Duration::from_secs(1);
 /// A busy lane keeps a recalled segment this long, so that taking turns costs little of its time.

@@ -10,6 +10,7 @@ mod cards;
 mod channel;
 mod context;
 mod ids;
+mod inquiry;
 pub mod limits;
 mod link;
 pub mod negotiation;
@@ -35,13 +36,14 @@ use kvferry_core::wire::leg::Payload;
 use kvferry_core::wire::local::{ToWorker, Welcome};
 
 pub use self::action::{
-    Action, Connect, Handover, Measure, Order, Pair, Place, Purpose, Reach, Read, Segment, Stage,
-    Trial, Write,
+    Action, Connect, Ending, Handover, Measure, Order, Pair, Place, Purpose, Reach, Read, Segment,
+    Stage, Trial, Write,
 };
 pub use self::card::Card;
 pub use self::cards::{Hardware, Locator, SharedCard};
 use self::context::Context;
 pub use self::ids::{CardId, LinkId, OrderId, RailId, ReadId, RingId, WorkerId};
+use self::inquiry::Inquiries;
 use self::link::Link;
 use self::negotiation::Agreement;
 use self::peer::{Claim, Introduction, Process, Secret, ToSink, ToSource, Verdict};
@@ -70,6 +72,9 @@ pub struct Core {
     /// Whether the last tick came after a pause of this agent.
     was_paused: bool,
     silence: Duration,
+    /// Workers report the transfers that fail or take this long, and with `None` none.
+    slow: Option<Duration>,
+    inquiries: Inquiries,
     draining: bool,
 }
 
@@ -85,6 +90,8 @@ impl Core {
             next_tick: now,
             was_paused: false,
             silence: SILENCE,
+            slow: None,
+            inquiries: Inquiries::default(),
             draining: false,
             welcome,
         }
@@ -119,6 +126,13 @@ impl Core {
     #[must_use]
     pub fn with_silence(mut self, silence: Duration) -> Self {
         self.silence = silence;
+        self
+    }
+
+    /// Asks for an [`Action::Ended`] of each transfer that fails, or takes at least this long.
+    #[must_use]
+    pub fn with_endings(mut self, slow: Duration) -> Self {
+        self.slow = Some(slow);
         self
     }
 
@@ -310,6 +324,7 @@ impl Core {
         let Some(late) = now.checked_duration_since(self.next_tick) else { return };
         self.next_tick = now + limits::TICK;
         self.watch_workers(late);
+        self.advance_inquiries();
         // What peers did during a pause is heard before any is found slow, unless pauses go on.
         if !std::mem::replace(&mut self.was_paused, late > limits::PAUSE) && self.was_paused {
             return;

@@ -9,7 +9,7 @@ use kvferry_core::wire::local::{Backlog, Holding, Memory, PathPolicy, ToAgent, T
 
 use super::refusal::{relayable, require};
 use super::sink::LegRequest;
-use super::{Action, Core, Measure, Place, RingId, WorkerId, limits};
+use super::{Action, Core, Ending, Measure, Place, RingId, WorkerId, limits};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -31,7 +31,7 @@ pub(super) struct Worker {
 
 #[derive(Debug, PartialEq, Eq)]
 enum WorkerState {
-    /// It has asked for status or a probe at most.
+    /// It has asked for status, transfers or a probe at most.
     Visiting,
     Attached,
     /// Its socket stays open for as long as direct reads may write to its pools.
@@ -109,10 +109,14 @@ impl Core {
             return;
         };
         worker.heard = now;
-        let visits = matches!(message, ToAgent::Status | ToAgent::Probe { .. });
+        let visits =
+            matches!(message, ToAgent::Status | ToAgent::Probe { .. } | ToAgent::ListTransfers);
         if worker.state == WorkerState::Visiting && !visits {
             worker.state = WorkerState::Attached;
             tracing::debug!(worker = id.0, pid = worker.pid, "a worker has attached");
+            if let Some(slow) = self.slow.filter(|_| self.cx.version_of(id) >= 3) {
+                self.cx.tell_worker(id, ToWorker::Record { slow });
+            }
             if self.draining {
                 self.cx.tell_worker(id, ToWorker::Draining);
             }
@@ -135,6 +139,20 @@ impl Core {
             ToAgent::Draining => worker.draining = true,
             ToAgent::PullEnded(outcome) => cx.act(Action::Measured(Measure::PullEnded(outcome))),
             ToAgent::OfferEnded(end) => cx.act(Action::Measured(Measure::OfferEnded(end))),
+            ToAgent::Ended(transfer, outcome) => {
+                let mut ending = Ending { pid: worker.pid, transfer: *transfer, outcome };
+                require(ending.transfer.check().is_ok(), "a transfer's names are too long")?;
+                cx.name_transports(std::slice::from_mut(&mut ending.transfer));
+                cx.act(Action::Ended(ending.into()));
+            }
+            ToAgent::ListTransfers => {
+                require(
+                    cx.version_of(id) >= 3,
+                    "a question of version 3 came from an older client",
+                )?;
+                self.inquire(id);
+            }
+            ToAgent::Transfers(listing) => self.listed(id, listing),
             ToAgent::Probe { agent } => sink.probes.ask(id, agent, &mut sink.routes, cx),
             ToAgent::Share { memory, len } => {
                 let direct = cx.nixl_transport() == Some(Transport::Rdma)

@@ -17,6 +17,7 @@ use tokio::task::spawn_local;
 use super::neighbour;
 use super::worker_socket::WorkerSocket;
 use crate::control::{self, Control, Host, LinkHandle};
+use crate::endings::Endings;
 use crate::metrics::{SharedTally, Snapshot};
 use crate::planes::one_sided::connections;
 use crate::planes::{Buffer, Done, Front, Job, Planes, Socket};
@@ -39,6 +40,7 @@ struct State {
     control: Rc<Control>,
     prober: Prober,
     tally: SharedTally,
+    endings: Endings,
     workers: HashMap<WorkerId, Rc<WorkerSocket>>,
     links: HashMap<LinkId, Rc<LinkHandle>>,
     /// The incarnations of the agents whose exit a task waits for.
@@ -52,6 +54,7 @@ impl Hub {
         planes: Planes,
         control: Rc<Control>,
         prober: Prober,
+        endings: Endings,
         stepped_down: Option<StepDown>,
     ) -> Self {
         let hub = Self(Rc::new(RefCell::new(State {
@@ -61,6 +64,7 @@ impl Hub {
             control,
             prober,
             tally: SharedTally::default(),
+            endings,
             workers: HashMap::new(),
             links: HashMap::new(),
             watched: HashSet::new(),
@@ -108,6 +112,10 @@ impl Hub {
     /// What the metrics show now. Measures are counted from the first call on.
     pub(super) fn snapshot(&self) -> Snapshot {
         Snapshot { status: self.status(), tally: self.0.borrow().tally.read(Instant::now()) }
+    }
+
+    pub(super) fn endings(&self, change: impl FnOnce(&mut Endings)) {
+        change(&mut self.0.borrow_mut().endings);
     }
 
     pub(super) fn attach(&self, connection: &Rc<WorkerSocket>, version: u16) -> Result<WorkerId> {
@@ -222,6 +230,7 @@ impl State {
             Action::Read(read) => self.start(Job::Read(read), hub),
             Action::Connect(connect) => self.start(Job::Connect(connect), hub),
             Action::Measured(measure) => self.tally.add(measure),
+            Action::Ended(ending) => self.endings.tell(&ending),
             Action::Probe(link) => {
                 let (hub, offered) = (hub.clone(), self.prober.offer());
                 spawn_local(async move {

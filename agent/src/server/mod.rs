@@ -25,6 +25,7 @@ use self::socket::Listener;
 use self::startup::Candidates;
 use crate::config::{Config, DeviceRingChoice, PathChoice};
 use crate::control::{Control, Host};
+use crate::endings::Endings;
 use crate::identity::Identity;
 use crate::metrics;
 use crate::planes::one_sided::{OneSided, devices};
@@ -101,9 +102,11 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         DeviceRingChoice::Host => DeviceRings::Never,
     };
     let policy = DialPolicy::new(config.allow_peers.clone());
+    let endings = Endings::new(address, config.log_slower_than);
     let mut core = Core::new(Instant::now(), Welcome { address, transport, path }, policy)
         .with_transports(transports, config.connections)
         .with_silence(config.silence)
+        .with_endings(endings.threshold())
         .with_gpus(device_rings, neighbour::this_process());
     if let Some(hardware) = hardware {
         core = core.with_hardware(hardware);
@@ -112,7 +115,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         core = core.with_fill_bytes(bytes);
     }
     let prober = Prober::new(config.socket.clone());
-    let hub = Hub::new(core, planes, control.clone(), prober, stepped_down);
+    let hub = Hub::new(core, planes, control.clone(), prober, endings, stepped_down);
     if let Some(listener) = http {
         hub.snapshot();
         spawn_local(answer_scrapes(hub.clone(), metrics::serve(listener)?));
@@ -146,12 +149,14 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     tokio::select! { () = socket.accept(&hub) => {}, () = leave => {} }
     drop(socket);
     control.close().await;
+    hub.endings(Endings::finish);
     Ok(())
 }
 
 async fn keep_time(hub: Hub, control: Rc<Control>) {
     loop {
         control.pauses.note_running(Instant::now());
+        hub.endings(|endings| endings.tick(Instant::now()));
         let next = hub.with(|core| {
             core.handle_timeout(Instant::now());
             core.poll_timeout()

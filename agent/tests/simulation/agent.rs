@@ -1,7 +1,7 @@
 //! An agent: the real [`Core`], driven as `server::hub` drives it.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Transport};
 use kvferry_agent::policy::DialPolicy;
@@ -9,6 +9,7 @@ use kvferry_agent::protocol::negotiation::first_over_rings;
 use kvferry_agent::protocol::{Action, Core, LinkId, RailId, WorkerId};
 use kvferry_core::wire::Hello;
 use kvferry_core::wire::local::{PathPolicy, ToAgent, ToWorker, Welcome};
+use kvferry_core::wire::transfer::{Outcome, Transfer};
 
 use crate::cards::{Mover, Task, Thread};
 use crate::gpu::Gpu;
@@ -67,6 +68,9 @@ impl World {
         let mut core = Core::new(process.clock(self.now), welcome, DialPolicy::default())
             .with_transports(transports, setup.map_or(1, |setup| setup.connections))
             .with_gpus(site.choice(), site.process(agent));
+        if self.log.is_none() && !site.first_release {
+            core = core.with_endings(Duration::from_secs(agent as u64 % 2));
+        }
         let mut movers = Vec::new();
         if let Some(hardware) = self.fabric.hardware(node).filter(|_| !site.first_release) {
             movers.resize_with(hardware.cards.len(), Mover::default);
@@ -247,6 +251,12 @@ impl World {
             }
             Action::Read(read) => self.read(agent, read),
             Action::Connect(connect) => self.connect_all(agent, connect),
+            Action::Ended(ending) => {
+                let Transfer { bytes, total_bytes, .. } = ending.transfer;
+                let whole = ending.outcome != Outcome::Done || total_bytes == Some(bytes);
+                assert!(whole, "a transfer is logged as done, and short: {ending:?}");
+                self.note("ending reported");
+            }
             // Nothing else bears on a transfer.
             _ => {}
         }

@@ -18,7 +18,7 @@ use kvferry_core::wire::local::{Gpu, Memory, Open, PathPolicy, Slot, ToAgent, We
 use kvferry_core::wire::{ChannelId, LegId, PoolId, RequestId, SegmentId, codec};
 
 use self::cards::hardware;
-use self::versions::{check_version_1, check_version_2};
+use self::versions::{check_version_2, check_worker_version};
 use self::worker::answer;
 use crate::input::Input;
 use crate::policy::DialPolicy;
@@ -131,7 +131,8 @@ impl World {
             (5, true) => vec![Transport::Quic, transport],
             _ => vec![transport],
         };
-        let versions = [16, 32].map(|bit| if setup & bit == 0 { 2 } else { 1 });
+        let versions =
+            [16, 32].map(|bit| if setup & bit == 0 { 2 + u16::from(setup & 1) } else { 1 });
         let cards = [(); 2].map(|()| if introduced { (input.below(4) as u64 + 2) % 4 } else { 0 });
         let welcome = |side| Welcome { address: address(side), transport, path };
         let cores = [0, 1].map(|side| {
@@ -139,6 +140,7 @@ impl World {
             let process = Process { incarnation: side as u64, machine, namespace: Some(0), pid: 1 };
             let core = Core::new(now, welcome(side), DialPolicy::default())
                 .with_transports(transports.clone(), 1)
+                .with_endings(Duration::ZERO)
                 .with_gpus(device_rings, process);
             if cards[side] > 0 { core.with_hardware(hardware(cards[side])) } else { core }
         });
@@ -191,6 +193,7 @@ impl World {
                 }
                 _ => {}
             },
+            9 if input.below(4) == 0 => say(ToAgent::ListTransfers),
             9 if input.flag() => say(ToAgent::Close { leg }),
             9 => say(ToAgent::Notify { agent: address(1), pool: POOL, notice: payload }),
             10 => self.queue.rotate_left(self.queue.len().min(1)),
@@ -357,7 +360,7 @@ impl World {
             let mut later = |side, event| self.queue.push_back((side, event));
             match action {
                 Action::ToWorker(_, message) => {
-                    check_version_1(&message, self.versions[side]);
+                    check_worker_version(&message, self.versions[side]);
                     answer(message).into_iter().for_each(|it| later(side, Event::Worker(it)));
                 }
                 Action::Dial(link, to) if to == address(other) => {

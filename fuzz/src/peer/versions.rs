@@ -33,8 +33,8 @@ pub(super) fn check_version_2(action: &Action, introduced: bool) {
     }
 }
 
-/// A worker of version 1 is told nothing that it could not decode.
-pub(super) fn check_version_1(message: &ToWorker, version: u16) {
+/// An older worker is told nothing that it could not decode.
+pub(super) fn check_worker_version(message: &ToWorker, version: u16) {
     let is_new = match message {
         ToWorker::Welcome(welcome) => first_over_rings(&[welcome.transport]).is_none(),
         ToWorker::Reroute { .. } | ToWorker::ChannelDown { .. } | ToWorker::Carried { .. } => true,
@@ -42,4 +42,12 @@ pub(super) fn check_version_1(message: &ToWorker, version: u16) {
         _ => false,
     };
     assert!(version >= 2 || !is_new, "{message:?}");
+    let is_newest = matches!(
+        message,
+        ToWorker::Record { .. }
+            | ToWorker::ListTransfers
+            | ToWorker::Transfers { .. }
+            | ToWorker::Listed { .. }
+    );
+    assert!(version >= 3 || !is_newest, "{message:?}");
 }

@@ -28,6 +28,7 @@ pub(super) fn answer(message: ToWorker) -> Vec<ToAgent> {
                 report: Report { bytes: 600, legs: 1, failures: Vec::new() },
             }]
         }
+        ToWorker::ListTransfers => vec![ToAgent::Transfers(Default::default())],
         ToWorker::Failed { leg, .. } => vec![ToAgent::Close { leg }],
         _ => Vec::new(),
     }

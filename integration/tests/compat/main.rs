@@ -19,6 +19,7 @@ macro_rules! over_each_transport {
 mod commands;
 mod configuration;
 mod examples;
+mod flows;
 mod mixes;
 mod release;
 mod requests;

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use fastrand::Rng;
-use kvferry::{Advance, Client, OfferEnd, OfferOptions, Path, Pool, PullOptions};
+use kvferry::{Advance, Client, Key, OfferEnd, OfferOptions, Path, Pool, PullOptions};
 use kvferry_integration::{Agent, Identity, Node, PATIENCE};
 
-use crate::case::{self, Call, Case};
+use crate::case::{self, Call, Case, Reader};
 use crate::model::pick;
 use crate::reference::{self, Cache, Memory};
 
@@ -102,31 +102,48 @@ fn transfer(
     decode: &[Cache],
     path: Path,
 ) {
-    // A pull waits only so long for its offer, so here the offers come first.
+    // A pull waits only so long for its offer unless it is told to, which a nameless one here is not.
+    let (patient, key) = (case.readers[0].name.is_some(), Key::random());
     let mut calls: Vec<_> = case.calls.iter().collect();
-    calls.sort_by_key(|call| !matches!(call, Call::Offer { .. }));
+    calls.sort_by_key(|call| patient || !matches!(call, Call::Offer { .. }));
 
     let (mut offers, mut pulls) = (BTreeMap::new(), Vec::new());
     for call in calls {
         match *call {
-            Call::Offer { rank, ref blocks, ready } => {
+            Call::Offer { rank, ref blocks, ready, attaches } => {
+                let Range { start, end } = case.prefill[rank].tokens;
                 if ready {
-                    prefill[rank].compute(case.tokens, case.prefill[rank].layers.len());
+                    prefill[rank].compute(end, case.prefill[rank].layers.len());
                 }
-                let options = OfferOptions::default().ready(ready).lease(PATIENCE);
-                let offer = sources[rank].offer(blocks.clone(), case.tokens, options);
-                offers.insert(rank, offer.unwrap());
+                let options = OfferOptions::default()
+                    .key(key)
+                    .first_token(start)
+                    .fingerprint(case.fingerprint(start))
+                    .readers(case.readers.len())
+                    .attachment(case.attachment_if(attaches))
+                    .ready(ready)
+                    .lease(PATIENCE);
+                offers.insert(rank, sources[rank].offer(blocks.clone(), end, options).unwrap());
             }
-            Call::Advance { rank, tokens, layers, ref tail } => {
+            Call::Advance { rank, tokens, layers, ref tail, attaches } => {
                 prefill[rank].compute(tokens, layers);
                 let step = Advance::default().tokens(tokens).layers(layers).blocks(tail.clone());
-                offers[&rank].advance(step).unwrap();
+                offers[&rank].advance(step.attachment(case.attachment_if(attaches))).unwrap();
             }
             Call::Pull { rank, ref tickets, tokens } => {
-                let options =
-                    PullOptions::default().skip_tokens(case.skips[rank]).timeout(PATIENCE);
+                let Reader { name, skip_layers } = case.reader(rank);
+                let options = PullOptions::default()
+                    .skip_tokens(case.decode[rank].tokens.start)
+                    .skip_layers(skip_layers.iter().copied())
+                    .fingerprints(case.fingerprints())
+                    .timeout(PATIENCE);
                 let options = tokens.into_iter().fold(options, PullOptions::tokens);
-                let tickets = tickets.iter().map(|source| offers[source].ticket());
+                let options =
+                    name.iter().fold(options, |it, name| it.reader(name).offer_wait(PATIENCE));
+                let tickets = tickets.iter().map(|&source| {
+                    let first_token = case.prefill[source].tokens.start;
+                    kvferry::ticket_from(&sources[source].address().unwrap(), &key, first_token)
+                });
                 let pull = sinks[rank].pull(tickets, case.decode[rank].blocks(), options);
                 pulls.push((&decode[rank], pull.unwrap()));
             }
@@ -136,6 +153,7 @@ fn transfer(
         cache.assert_pulled(0..pull.wait_layers_blocking(1, None).unwrap().layers);
         let stats = pull.wait_blocking(None).unwrap();
         assert_eq!((stats.bytes, stats.tokens), (cache.expected_bytes, case.taken));
+        assert!(stats.attachment == case.attachment_if(stats.sources > 0));
         assert!(stats.path == path || stats.sources == 0, "{stats:?}");
     }
     for offer in offers.values() {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvferry::ErrorKind::*;
 use kvferry::{Blocks, DType, Group, Key, OfferEnd};
-use kvferry_core::engine::{Mark, NewOffer, NewPull};
+use kvferry_core::engine::{NewOffer, NewPull, Step};
 use kvferry_core::limits;
 use kvferry_core::wire::leg::News;
 use kvferry_core::wire::ticket::Ticket;
@@ -272,7 +272,8 @@ fn an_advance_past_the_end_or_the_table_is_refused_and_changes_nothing() {
     let offer = scene.relay.offer(0, offer).unwrap();
     scene.relay.pull(1, scene.pull_of(&[0])).unwrap();
     let mut advance = |tokens, layers, tail: &[u32]| {
-        scene.relay.advance(0, offer, Mark { tokens, layers }, &tail.into())
+        let (tokens, layers, tail) = (Some(tokens), Some(layers), Some(tail.into()));
+        scene.relay.advance(0, offer, Step { tokens, layers, tail, ..Step::default() })
     };
     assert_names(advance(11, 4, &[0, 2]), InvalidArgument, "11 tokens in 4 layers is past the end");
     assert_names(advance(10, 5, &[0, 2]), InvalidArgument, "5 layers is past the end");

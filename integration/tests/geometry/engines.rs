@@ -1,19 +1,21 @@
 //! Drawn cases through the library's engines, joined by the relay.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use fastrand::Rng;
-use kvferry::{Key, OfferEnd, Path};
-use kvferry_core::engine::{Event, Mark, NewOffer, NewPull};
+use kvferry::{CpDivides, Key, OfferEnd, Path};
+use kvferry_core::engine::{Event, NewOffer, NewPull, Step};
 use kvferry_core::limits;
 use kvferry_core::wire::local::Holding;
+use kvferry_core::wire::ticket::Ticket;
 
 use crate::case::{self, Call, Case};
-use crate::model::{Keeps, one_in, pick};
+use crate::model::{Keeps, Seat, one_in, pick};
 use crate::reference::{self, Cache, Memory};
 use crate::relay::{Relay, new_offer, new_pull};
 
-const SEEDS: std::ops::Range<u64> = 0..800;
+const SEEDS: Range<u64> = 0..1000;
 const LONGEST: usize = 100;
 
 #[test]
@@ -73,22 +75,43 @@ impl<'a> Run<'a> {
         let (case, key, mut offers) = (self.case, Key::new("request"), BTreeMap::new());
         for call in &case.calls {
             match *call {
-                Call::Offer { rank, ref blocks, ready } => {
+                Call::Offer { rank, ref blocks, ready, attaches } => {
+                    let Range { start, end } = case.prefill[rank].tokens;
                     if ready {
-                        self.prefill[rank].compute(case.tokens, case.prefill[rank].layers.len());
+                        self.prefill[rank].compute(end, case.prefill[rank].layers.len());
                     }
-                    let offer = new_offer(key, blocks.clone(), case.tokens);
-                    let id = self.relay.offer(rank, NewOffer { complete: ready, ..offer });
-                    offers.insert(rank, id.unwrap());
+                    let offer = NewOffer {
+                        first_token: start,
+                        fingerprint: case.fingerprint(start),
+                        complete: ready,
+                        readers: Some(case.readers.len()),
+                        attachment: case.attachment_if(attaches),
+                        ..new_offer(key, blocks.clone(), end)
+                    };
+                    offers.insert(rank, self.relay.offer(rank, offer).unwrap());
                 }
-                Call::Advance { rank, tokens, layers, ref tail } => {
+                Call::Advance { rank, tokens, layers, ref tail, attaches } => {
                     self.prefill[rank].compute(tokens, layers);
-                    self.relay.advance(rank, offers[&rank], Mark { tokens, layers }, tail).unwrap();
+                    let (tokens, layers, tail) = (Some(tokens), Some(layers), Some(tail.clone()));
+                    let step =
+                        Step { tokens, layers, tail, attachment: case.attachment_if(attaches) };
+                    self.relay.advance(rank, offers[&rank], step).unwrap();
                 }
                 Call::Pull { rank, ref tickets, tokens } => {
-                    let pull =
-                        new_pull(self.relay.tickets(tickets, key), case.decode[rank].blocks());
-                    let pull = NewPull { tokens, skip_tokens: case.skips[rank], ..pull };
+                    let ticket = |&it: &usize| {
+                        self.relay.ticket_from(it, key, case.prefill[it].tokens.start)
+                    };
+                    let tickets = Ticket::parse_all(tickets.iter().map(ticket)).unwrap();
+                    let mut later_fingerprints = case.fingerprints();
+                    let pull = NewPull {
+                        tokens,
+                        skip_tokens: case.decode[rank].tokens.start,
+                        fingerprint: later_fingerprints.remove(0),
+                        later_fingerprints,
+                        reader: case.reader(rank).name.clone(),
+                        skip_layers: case.reader(rank).skip_layers.clone(),
+                        ..new_pull(tickets, case.decode[rank].blocks())
+                    };
                     self.relay.pull(case.prefill.len() + rank, pull).unwrap();
                 }
             }
@@ -112,12 +135,18 @@ impl<'a> Run<'a> {
         let (stats, ended) = match event {
             Event::OfferEnded(_, end) => {
                 assert_eq!(end, OfferEnd::Released);
-                assert_eq!(self.paths.len(), self.decode.len(), "an offer ended before a pull");
+                for (rank, pool) in self.case.decode.iter().enumerate() {
+                    let skipped = &self.case.reader(rank).skip_layers;
+                    let idle = pool.layers.clone().all(|layer| skipped.contains(&(layer as u32)));
+                    let done = self.in_place[rank] == pool.layers.len();
+                    assert!(done || idle, "an offer ended before a pull");
+                }
                 self.ended_offers += 1;
                 return;
             }
             Event::PullAdvanced(_, stats) => (stats, false),
             Event::PullEnded(_, stats) => (stats.unwrap(), true),
+            Event::PullsWait(..) => unreachable!("nothing watches"),
         };
         let rank = worker - self.prefill.len();
         let (cache, before) = (&self.decode[rank], self.in_place[rank]);
@@ -127,6 +156,7 @@ impl<'a> Run<'a> {
         if ended {
             let expected = (cache.expected_bytes, self.case.taken, cache.rank.layers.len());
             assert_eq!((stats.bytes, stats.tokens, stats.layers), expected);
+            assert!(stats.attachment == self.case.attachment_if(stats.sources > 0));
             self.paths.push(stats.path);
         }
     }
@@ -157,8 +187,13 @@ fn the_drawn_cases_reach_every_feature() {
 }
 
 fn features(case: &Case) -> BTreeMap<&'static str, Vec<bool>> {
-    let Case { model, prefill, decode, skips, calls, tokens, taken, .. } = case;
-    let (from, to) = (prefill[0].tp_size, decode[0].tp_size);
+    let Case { model, prefill, decode, calls, tokens, taken, starts, readers, .. } = case;
+    let skips: Vec<_> = decode.iter().map(|rank| rank.tokens.start).collect();
+    let (source, sink) = (prefill[0].seat, decode[0].seat);
+    let (from, to) = (source.tp_size, sink.tp_size);
+    let splits = |seat: Seat| seat.cp_size > 1 && seat.interleave.is_none();
+    let interleaves = |seat: Seat| seat.cp_size > 1 && seat.interleave.is_some();
+    let attaches_late = |call: &Call| matches!(call, Call::Advance { attaches: true, .. });
     let kinds = |has: &dyn Fn(&crate::model::Kind) -> bool| model.used_kinds().map(has).collect();
     let groups = || decode.iter().flat_map(|rank| &rank.groups);
     let cuts = |ranks: &[crate::rank::Rank]| -> BTreeSet<_> {
@@ -181,6 +216,47 @@ fn features(case: &Case) -> BTreeMap<&'static str, Vec<bool>> {
         ("an unaligned prefix", skips.iter().map(|skip| skip % 2 == 1 && skip < taken).collect()),
         ("a full prefix", skips.iter().map(|skip| skip == taken).collect()),
         ("streaming", calls.iter().map(|call| matches!(call, Call::Advance { .. })).collect()),
+        ("a compressed cache's last entry", kinds(&|kind| taken % kind.per_entry != 0)),
+        ("a compressed window", kinds(&|kind| kind.per_entry > 1 && kind.first_kept(*taken) > 0)),
+        (
+            "a buffer that has wrapped",
+            groups()
+                .map(|it| {
+                    (2..*taken).contains(&it.capacity)
+                        && matches!(model.kinds[it.kind].keeps, Keeps::Circular(_))
+                })
+                .collect(),
+        ),
+        (
+            "a state resharded",
+            kinds(&|kind| matches!(kind.keeps, Keeps::State(_)) && from != to && kind.kv_heads > 1),
+        ),
+        ("replicated heads", kinds(&|kind| kind.replicated && kind.kv_heads > 1 && from != to)),
+        (
+            "unlike turns",
+            vec![interleaves(source) && interleaves(sink) && source.interleave != sink.interleave],
+        ),
+        ("from split to interleaved", vec![splits(source) && interleaves(sink)]),
+        ("from interleaved to split", vec![interleaves(source) && splits(sink)]),
+        (
+            "split at two lengths",
+            vec![splits(source) && splits(sink) && prefill[0].tokens.end != *taken],
+        ),
+        (
+            "heads among context ranks",
+            kinds(&|kind| {
+                kind.cp_divides == Some(CpDivides::Heads) && source.cp_size != sink.cp_size
+            }),
+        ),
+        ("a later start", vec![starts[0] > 0]),
+        ("three offers", vec![starts.len() == 3 && skips[0] < starts[1]]),
+        ("a state after several offers", vec![starts.len() > 1 && !model.follows_tokens()]),
+        ("two readers", vec![readers.len() > 1]),
+        ("unwanted layers", readers.iter().map(|reader| !reader.skip_layers.is_empty()).collect()),
+        (
+            "a long attachment, late",
+            vec![case.attachment.len() > 5000 && calls.iter().any(attaches_late)],
+        ),
         ("a pull before its offer", vec![matches!(calls[0], Call::Pull { .. })]),
     ]);
     for name in crate::rank::LAYOUTS.map(|(name, _)| name).into_iter().chain(["shuffled"]) {

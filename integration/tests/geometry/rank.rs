@@ -5,7 +5,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use kvferry::{Blocks, Group, PoolOptions};
 
-use crate::model::{Keeps, Kind, Model, one_in, pick};
+use crate::model::{Keeps, Kind, Model, Seat, one_in, pick};
 
 /// The axes of a group's memory. Every layout is some order of them.
 const LAYER: usize = 0;
@@ -29,8 +29,9 @@ const ANY_ELEMENT: usize = 48;
 
 #[derive(Debug)]
 pub struct Rank {
-    pub tp_rank: usize,
-    pub tp_size: usize,
+    pub seat: Seat,
+    /// What it offers, or pulls.
+    pub tokens: Range<usize>,
     /// The model's layers that it holds.
     pub layers: Range<usize>,
     pub groups: Vec<CacheGroup>,
@@ -47,7 +48,10 @@ pub struct CacheGroup {
     pub kind: usize,
     /// Counted from the rank's first layer.
     pub layers: Vec<usize>,
+    /// The length of the planes' token axis.
     pub block_tokens: usize,
+    /// The length of a circular buffer.
+    pub capacity: usize,
     pub layout: &'static str,
     pub table: Vec<Option<u32>>,
 }
@@ -75,14 +79,14 @@ impl Rank {
     pub fn draw(
         rng: &mut Rng,
         model: &Model,
-        (tp_rank, tp_size): (usize, usize),
+        seat: Seat,
         layers: Range<usize>,
         need: &Need,
     ) -> Self {
-        let groups = draw_groups(rng, model, &layers, need);
+        let groups = draw_groups(rng, model, seat, &layers, need);
         let (planes, overlaid) = (vec![Vec::new(); layers.len()], groups.len() > 1 && rng.bool());
-        let mut rank =
-            Self { tp_rank, tp_size, layers, groups, planes, regions: Vec::new(), overlaid };
+        let tokens = need.tokens.clone();
+        let mut rank = Self { seat, tokens, layers, groups, planes, regions: Vec::new(), overlaid };
         rank.place(rng, model);
         rank
     }
@@ -154,7 +158,7 @@ impl Rank {
         let widest = *kind.dims.iter().max().unwrap();
         let [heads, tokens, dim] = match kind.keeps {
             Keeps::Pages { rows, .. } => [1, 1, 2 * rows * widest],
-            _ => [kind.heads(self.tp_rank, self.tp_size).len(), group.block_tokens, widest],
+            _ => [kind.heads(self.seat).len(), group.block_tokens, widest],
         };
         let extents = [group.layers.len(), kind.dims.len(), blocks, heads, tokens, dim];
         let (mut strides, mut reach, padded) = ([0; 6], 1, one_in(rng, 4));
@@ -194,21 +198,35 @@ impl Rank {
     }
 
     pub fn options(&self, model: &Model) -> PoolOptions {
-        let options = PoolOptions::default()
+        let Seat { tp_rank, tp_size, cp_rank, cp_size, interleave } = self.seat;
+        let (all, cp_rank, cp_size) = (PoolOptions::default(), cp_rank as u32, cp_size as u32);
+        let options = match interleave {
+            Some(tokens) => all.cp_interleaved(cp_rank, cp_size, tokens as u32),
+            None => all.cp_split(cp_rank, cp_size),
+        };
+        let options = options
             .kv_heads(model.kinds[0].kv_heads as u32)
-            .tp_rank(self.tp_rank as u32)
-            .tp_size(self.tp_size as u32)
+            .tp_rank(tp_rank as u32)
+            .tp_size(tp_size as u32)
             .first_layer(self.layers.start as u32)
             .total_layers(model.layers.len() as u32);
-        if self.groups.len() == 1 && model.kinds[0].keeps == Keeps::All {
+        let Kind { keeps, per_entry, replicated, cp_divides, .. } = &model.kinds[0];
+        let is_plain =
+            (keeps, per_entry, replicated, cp_divides) == (&Keeps::All, &1, &false, &None);
+        if self.groups.len() == 1 && is_plain {
             return options;
         }
-        options.groups(self.groups.iter().map(|CacheGroup { kind, layers, .. }| {
-            let Kind { kv_heads, keeps, .. } = &model.kinds[*kind];
+        options.groups(self.groups.iter().map(|CacheGroup { kind, layers, capacity, .. }| {
+            let Kind { kv_heads, keeps, per_entry, replicated, cp_divides, .. } =
+                &model.kinds[*kind];
             let group = Group::new(layers.clone()).kv_heads(*kv_heads as u32);
+            let group = group.tokens_per_entry(*per_entry as u32).replicated(*replicated);
+            let group = cp_divides.iter().copied().fold(group, Group::cp_divides);
             match keeps {
                 Keeps::All => group,
                 Keeps::Window(window) => group.window(*window as u32),
+                Keeps::Circular(window) => group.circular(*capacity as u32).window(*window as u32),
+                Keeps::State(_) => group.state(true),
                 Keeps::Pages { .. } => group.opaque(format!("state {kind}")),
             }
         }))
@@ -219,6 +237,7 @@ impl Rank {
 fn draw_groups(
     rng: &mut Rng,
     model: &Model,
+    seat: Seat,
     layers: &Range<usize>,
     need: &Need,
 ) -> Vec<CacheGroup> {
@@ -230,15 +249,38 @@ fn draw_groups(
         for layers in [rest, some].into_iter().take(1 + usize::from(split)) {
             let longest = if kind.dims[0] > 128 { 3 } else { 128 };
             let block_tokens = pick(rng, &[1, 2, 3, 4, 5, 8, 16, 16, 16, 32, 128]).min(longest);
-            let table = draw_table(rng, kind, block_tokens, need);
-            groups.push(CacheGroup { kind: index, layers, block_tokens, layout: "", table });
+            let (block_tokens, capacity) = match kind.keeps {
+                Keeps::State(rows) => (rows, rows),
+                Keeps::Circular(window) => (block_tokens, window + pick(rng, &[0, 0, 1, 5])),
+                _ => (block_tokens, 0),
+            };
+            let table = match kind.keeps {
+                Keeps::State(_) | Keeps::Circular(_) => {
+                    vec![Some(0); capacity.div_ceil(block_tokens)]
+                }
+                _ => draw_table(rng, kind, seat, block_tokens, need),
+            };
+            groups.push(CacheGroup {
+                kind: index,
+                layers,
+                block_tokens,
+                capacity,
+                layout: "",
+                table,
+            });
         }
     }
     rng.shuffle(&mut groups);
     groups
 }
 
-fn draw_table(rng: &mut Rng, kind: &Kind, block_tokens: usize, need: &Need) -> Vec<Option<u32>> {
+fn draw_table(
+    rng: &mut Rng,
+    kind: &Kind,
+    seat: Seat,
+    block_tokens: usize,
+    need: &Need,
+) -> Vec<Option<u32>> {
     let spare = rng.usize(..2);
     if let Keeps::Pages { entries, .. } = &kind.keeps {
         let mut held = entries.clone();
@@ -248,8 +290,10 @@ fn draw_table(rng: &mut Rng, kind: &Kind, block_tokens: usize, need: &Need) -> V
         }
         return (0..held.end + spare).map(|entry| held.contains(&entry).then_some(0)).collect();
     }
-    let first = need.tokens.start.max(kind.first_kept(need.window_end)) / block_tokens;
-    let holes = if rng.bool() { first } else { 0 };
-    let entries = need.tokens.end.div_ceil(block_tokens) + spare;
+    let first = need.tokens.start.max(kind.first_kept(need.window_end)) / kind.per_entry;
+    let held = || kind.entries(seat, need.tokens.end);
+    let holes =
+        if rng.bool() { held().filter(|&entry| entry < first).count() / block_tokens } else { 0 };
+    let entries = held().count().div_ceil(block_tokens) + spare;
     (0..entries).map(|entry| (entry >= holes).then_some(0)).collect()
 }

@@ -10,8 +10,8 @@ use fastrand::Rng;
 use kvferry::{DeviceStorage, HostStorage, Plane, Region};
 
 use crate::case::Case;
-use crate::model::Keeps;
-use crate::rank::Rank;
+use crate::model::{Keeps, Kind};
+use crate::rank::{CacheGroup, Rank};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Memory {
@@ -69,8 +69,8 @@ pub struct Cache<'a> {
     computed: Vec<usize>,
     /// The bytes that a pull must bring.
     pub expected_bytes: u64,
-    /// The tokens that a pull must bring.
-    expected_tokens: Range<usize>,
+    /// The model's layers that a pull leaves out.
+    skipped: &'a [u32],
 }
 
 /// The prefill and the decode caches of a case. `memory` is asked once for each.
@@ -79,8 +79,8 @@ pub fn caches(case: &Case, mut memory: impl FnMut() -> Memory) -> [Vec<Cache<'_>
     let [prefill, mut decode] = [&case.prefill, &case.decode].map(|ranks| {
         ranks.iter().map(|rank| Cache::new(case, rank, memory(), noise)).collect::<Vec<_>>()
     });
-    for (cache, &skip) in decode.iter_mut().zip(&case.skips) {
-        cache.expected_tokens = skip..case.taken;
+    for (rank, cache) in decode.iter_mut().enumerate() {
+        cache.skipped = &case.reader(rank).skip_layers;
         for layer in 0..cache.rank.layers.len() {
             cache.expected_bytes += cache.paint(layer, cache.pulled_tokens(layer));
         }
@@ -94,7 +94,7 @@ impl<'a> Cache<'a> {
         image.iter_mut().for_each(|bytes| noise.fill(bytes));
         let storages = image.iter().map(|bytes| Storage::new(memory, bytes)).collect();
         let computed = vec![0; rank.layers.len()];
-        Self { case, rank, storages, image, computed, expected_bytes: 0, expected_tokens: 0..0 }
+        Self { case, rank, storages, image, computed, expected_bytes: 0, skipped: &[] }
     }
 
     pub fn planes(&self) -> Vec<Vec<Plane>> {
@@ -120,13 +120,15 @@ impl<'a> Cache<'a> {
         order.into_iter().map(|region| self.storages[region].clone()).collect()
     }
 
-    /// Plays the prefill: the first `layers` get their first `tokens`. Windows and state pages stay
-    /// noise until the final length.
+    /// Plays the prefill: the first `layers` get their first `tokens`. Layers that do not keep every
+    /// token stay noise until the final length.
     pub fn compute(&mut self, tokens: usize, layers: usize) {
         for layer in 0..layers {
             let kind = self.case.model.kind(self.rank.layers.start + layer);
-            if kind.keeps == Keeps::All || tokens == self.case.tokens {
-                let done = self.computed[layer].max(kind.first_kept(self.case.taken));
+            let Range { start, end } = self.rank.tokens;
+            if kind.keeps == Keeps::All || tokens == end {
+                let done =
+                    self.computed[layer].max(start).max(kind.first_kept(self.case.taken.min(end)));
                 self.paint(layer, done..tokens);
                 self.computed[layer] = done.max(tokens);
             }
@@ -135,8 +137,10 @@ impl<'a> Cache<'a> {
     }
 
     fn pulled_tokens(&self, layer: usize) -> Range<usize> {
-        let Range { start, end } = self.expected_tokens;
-        start.max(self.case.model.kind(self.rank.layers.start + layer).first_kept(end))..end
+        let (Range { start, end }, layer) =
+            (self.rank.tokens.clone(), self.rank.layers.start + layer);
+        let skipped = self.skipped.contains(&(layer as u32));
+        if skipped { 0..0 } else { start.max(self.case.model.kind(layer).first_kept(end))..end }
     }
 
     /// Puts a layer's true values into the image, and counts their bytes.
@@ -176,7 +180,8 @@ impl<'a> Cache<'a> {
 }
 
 /// Calls `each` with the region, offset and true value of every element that holds `tokens` in a
-/// rank's `layer`. Opaque pages count as holding any token.
+/// rank's `layer`, once the sequence has reached their end. States, opaque pages and circular buffers
+/// count as holding any token.
 fn visit(
     case: &Case,
     rank: &Rank,
@@ -186,7 +191,7 @@ fn visit(
 ) {
     let (group, model_layer) = (rank.group_of(layer), rank.layers.start + layer);
     let kind = case.model.kind(model_layer);
-    let size = kind.dtype.size();
+    let (size, rows) = (kind.dtype.size(), rows(kind, rank, group, &tokens));
     for (index, plane) in rank.planes[layer].iter().enumerate() {
         // One row of the pool is at `[entry, head, token]`, and is known to the model as `name`.
         let mut row = |[entry, head, token]: [usize; 3], name: [usize; 4]| {
@@ -200,19 +205,46 @@ fn visit(
             }
         };
         if !kind.is_opaque() {
-            for (own, head) in kind.heads(rank.tp_rank, rank.tp_size).enumerate() {
-                for token in tokens.clone() {
-                    let (entry, within) = (token / group.block_tokens, token % group.block_tokens);
-                    row([entry, own, within], [head, token, 0, 0]);
+            for (own, head) in kind.heads(rank.seat).enumerate() {
+                for &(at, [entry, length]) in &rows {
+                    let (place, within) = (at / group.block_tokens, at % group.block_tokens);
+                    row([place, own, within], [head, entry, length, 0]);
                 }
             }
         } else if !tokens.is_empty() {
+            let owner = mix(mix(tokens.end as u64, rank.seat.tp_rank), rank.seat.cp_rank) as usize;
             for entry in (0..group.table.len()).filter(|&entry| group.table[entry].is_some()) {
                 for at in 0..plane.shape[1] * plane.shape[2] {
                     let (outer, inner) = (at / plane.shape[2], at % plane.shape[2]);
-                    row([entry, outer, inner], [rank.tp_rank, entry, outer, inner]);
+                    row([entry, outer, inner], [owner, entry, outer, inner]);
                 }
             }
+        }
+    }
+}
+
+/// Each row of a rank's blocks that holds any of `tokens`, with its entry and the length of the
+/// sequence that the entry's value stands for. An entry changes with each of its tokens, and a state
+/// with every token.
+fn rows(
+    kind: &Kind,
+    rank: &Rank,
+    group: &CacheGroup,
+    tokens: &Range<usize>,
+) -> Vec<(usize, [usize; 2])> {
+    let end = tokens.end;
+    match kind.keeps {
+        _ if tokens.is_empty() => Vec::new(),
+        Keeps::State(rows) => (0..rows).map(|row| (row, [row, end])).collect(),
+        Keeps::Circular(_) => (kind.first_kept(end)..end)
+            .map(|token| (token % group.capacity, [token, end]))
+            .collect(),
+        _ => {
+            let held = kind.entries(rank.seat, rank.tokens.end).enumerate();
+            let covered =
+                held.map(|(row, it)| (row, it, it * kind.per_entry..(it + 1) * kind.per_entry));
+            let reached = covered.filter(|(_, _, it)| it.start < end && tokens.start < it.end);
+            reached.map(|(row, entry, it)| (row, [entry, it.end.min(end)])).collect()
         }
     }
 }

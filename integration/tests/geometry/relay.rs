@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kvferry::{Blocks, Key, Plane, PoolOptions, Result, Transport};
-use kvferry_core::engine::{Engine, Event, Job, Layout, Mark, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::engine::{
+    Engine, Event, Job, Layout, Mark, NewOffer, NewPull, OfferId, PullId, Step,
+};
 use kvferry_core::wire::local::{PathPolicy, Slot, ToAgent, ToWorker, Welcome};
-use kvferry_core::wire::ticket::Ticket;
+use kvferry_core::wire::ticket::{Place, Ticket, pool_address};
 use kvferry_core::wire::{LegId, PoolId, SegmentId, codec};
 
 use crate::reference::Storage;
@@ -64,13 +66,20 @@ fn address(worker: usize) -> SocketAddr {
 
 pub fn new_offer(key: Key, blocks: impl Into<Blocks>, tokens: usize) -> NewOffer {
     let (blocks, fingerprint) = (blocks.into(), b"prompt".to_vec());
-    NewOffer { key, blocks, tokens, fingerprint, lease: WAIT, max_lease: 2 * WAIT, complete: true }
+    NewOffer {
+        key,
+        blocks,
+        tokens,
+        fingerprint,
+        lease: WAIT,
+        max_lease: 2 * WAIT,
+        ..NewOffer::default()
+    }
 }
 
 pub fn new_pull(tickets: Vec<Ticket>, blocks: impl Into<Blocks>) -> NewPull {
     let (blocks, fingerprint) = (blocks.into(), b"prompt".to_vec());
-    let (tokens, skip_tokens) = (None, 0);
-    NewPull { tickets, blocks, tokens, skip_tokens, fingerprint, timeout: WAIT, priority: 0 }
+    NewPull { tickets, blocks, fingerprint, timeout: WAIT, ..NewPull::default() }
 }
 
 impl Relay {
@@ -108,8 +117,13 @@ impl Relay {
     }
 
     pub fn ticket(&self, worker: usize, key: Key) -> String {
-        let parts = (address(worker), PoolId(worker as u64), self.workers[worker].layout.shard());
-        kvferry::ticket(&codec::decode(&codec::encode(&parts)).unwrap(), &key)
+        self.ticket_from(worker, key, 0)
+    }
+
+    pub fn ticket_from(&self, worker: usize, key: Key, first_token: usize) -> String {
+        let place = Place::of(&self.workers[worker].layout);
+        let address = pool_address(address(worker), PoolId(worker as u64), &place);
+        kvferry::ticket_from(&address, &key, first_token)
     }
 
     pub fn tickets(&self, workers: &[usize], key: Key) -> Vec<Ticket> {
@@ -125,9 +139,9 @@ impl Relay {
         Ok(id)
     }
 
-    pub fn advance(&mut self, worker: usize, id: OfferId, to: Mark, tail: &Blocks) -> Result<()> {
+    pub fn advance(&mut self, worker: usize, id: OfferId, step: Step) -> Result<()> {
         let engine = &mut self.workers[worker].engine;
-        let mark = engine.advance(self.now, id, Some(to.tokens), Some(to.layers), Some(tail))?;
+        let mark = engine.advance(self.now, id, step)?;
         mark.inspect(|&mark| engine.mark_ready(id, mark));
         Ok(())
     }

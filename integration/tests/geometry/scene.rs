@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kvferry::{DType, ErrorKind, Group, Key, OfferEnd, PoolOptions, PullStats, Result};
-use kvferry_core::engine::{Event, NewPull, OfferId};
+use kvferry_core::engine::{Event, NewOffer, NewPull, OfferId};
 
 use crate::reference::{Memory, Storage};
 use crate::relay::{Relay, new_offer, new_pull};
@@ -29,6 +29,8 @@ pub struct Shape {
     /// Whether the last two layers lie over the first two.
     pub overlaid: bool,
     pub read_only: bool,
+    /// The rank and number of context-parallel ranks, and the tokens of their turns.
+    pub context: (u32, u32, u32),
 }
 
 impl Default for Shape {
@@ -45,6 +47,7 @@ impl Default for Shape {
             groups: None,
             overlaid: false,
             read_only: false,
+            context: (0, 1, 1),
         }
     }
 }
@@ -82,11 +85,11 @@ impl Scene {
 
     pub fn on(relay: Relay, shapes: impl IntoIterator<Item = Shape>) -> Self {
         let mut scene = Self { relay, key: Key::new("request"), memories: Vec::new() };
-        shapes.into_iter().for_each(|shape| scene.add(shape));
+        shapes.into_iter().for_each(|shape| _ = scene.add(shape).unwrap());
         scene
     }
 
-    fn add(&mut self, shape: Shape) {
+    pub fn add(&mut self, shape: Shape) -> Result<usize> {
         let Shape { layers, tp_rank, tp_size, kv_heads, planes, dtype, .. } = shape;
         let extents = [8, (kv_heads / tp_size).max(1) as usize, 4, shape.dim];
         let plane_bytes = extents.iter().product::<usize>() * dtype.size();
@@ -103,8 +106,11 @@ impl Scene {
         let options = options.first_layer(layers.start).total_layers(shape.total_layers);
         let options = shape.groups.into_iter().fold(options, PoolOptions::groups);
         let planes = (0..layers.len()).map(layer).collect();
-        self.relay.register(planes, &options, vec![storage.clone()]).unwrap();
+        let (cp_rank, cp_size, turn) = shape.context;
+        let options = options.cp_interleaved(cp_rank, cp_size, turn);
+        let worker = self.relay.register(planes, &options, vec![storage.clone()])?;
         self.memories.push((storage, noise));
+        Ok(worker)
     }
 
     pub fn offer(&mut self, worker: usize) -> OfferId {
@@ -113,6 +119,18 @@ impl Scene {
 
     pub fn pull_of(&self, sources: &[usize]) -> NewPull {
         new_pull(self.relay.tickets(sources, self.key), BLOCKS)
+    }
+
+    /// Worker 0's offer, as `change` makes it.
+    pub fn offer_with(&mut self, change: impl FnOnce(&mut NewOffer)) -> Result<OfferId> {
+        let mut offer = new_offer(self.key, BLOCKS, TOKENS);
+        change(&mut offer);
+        self.relay.offer(0, offer)
+    }
+
+    /// A pull of worker 0's offer by a named reader.
+    pub fn pull_as(&self, reader: &str) -> NewPull {
+        NewPull { reader: Some(reader.into()), ..self.pull_of(&[0]) }
     }
 
     /// Runs a pull as far as it goes with no time passing, by which it must have ended.

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._arguments import MAX_TICKETS
-from .._client import Client, ticket
+from .._client import Client
+from .._keys import ticket
 from ..errors import Error
 from . import fingerprint
 from .layout import Table

@@ -6,7 +6,9 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._client import Client, Pool, ticket
+from .._client import Client
+from .._keys import ticket
+from .._pool import Pool
 from .._transfer import Offer, Pull
 from ..errors import Error, FingerprintMismatchError, UnknownOfferError
 from .layout import Layout

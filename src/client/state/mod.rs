@@ -27,7 +27,7 @@ pub use self::copiers::{Copiers, Loan};
 use self::crew::Crew;
 pub use self::lock::MutexGuard;
 use self::lock::{Condvar, Mutex};
-pub use self::outcomes::{Ending, Outcome, Progress};
+pub use self::outcomes::{Arrivals, Ending, Outcome, Progress};
 use self::queues::Queues;
 use self::registry::Answer;
 pub use self::registry::Registration;
@@ -42,7 +42,7 @@ use kvferry_core::engine::{Engine, Event, OfferId, PullId};
 use kvferry_core::error::{Error, ErrorKind, Result, ensure};
 use kvferry_core::fork::{self, Socket};
 use kvferry_core::wire::socket::Outgoing;
-use kvferry_core::wire::ticket::random;
+use kvferry_core::wire::ticket::{Key, random};
 use kvferry_core::wire::{PoolId, SegmentId};
 
 pub type Guard<'a> = MutexGuard<'a, State>;
@@ -77,6 +77,8 @@ pub struct State {
     pub pools: HashMap<PoolId, Registration>,
     pub offers: HashMap<OfferId, Arc<Ending>>,
     pub pulls: HashMap<PullId, Arc<Watch<Progress>>>,
+    /// The keys under which callers wait for a pull, each with the number of those.
+    pub arrivals: HashMap<(PoolId, Key), (Arc<Arrivals>, usize)>,
     /// The agent's answers to registrations, which wait for their rings to be mapped.
     pub answers: Vec<(PoolId, Answer)>,
     /// Those that their thread has not seen yet.
@@ -107,6 +109,7 @@ impl Shared {
             pools: HashMap::new(),
             offers: HashMap::new(),
             pulls: HashMap::new(),
+            arrivals: HashMap::new(),
             answers: Vec::new(),
             fences: Vec::new(),
             chores: Chores::default(),
@@ -222,6 +225,11 @@ impl State {
                         progress.so_far = Some(stats);
                         progress.watched_by_layer
                     });
+                }
+            }
+            Event::PullsWait(name, pulls) => {
+                if let Some((arrivals, _)) = self.arrivals.remove(&name) {
+                    arrivals.set(Some(pulls));
                 }
             }
             Event::PullEnded(id, outcome) => {

@@ -1,13 +1,15 @@
 //! What callers wait for.
 
 use super::watch::Watch;
-use kvferry_core::engine::{OfferEnd, PullStats};
+use kvferry_core::engine::{OfferEnd, PullStats, WaitingPull};
 use kvferry_core::error::Result;
 
 /// The answer to a call that waits for the agent.
 pub type Outcome = Watch<Option<Result<()>>>;
 
 pub type Ending = Watch<Option<OfferEnd>>;
+
+pub type Arrivals = Watch<Option<Result<Vec<WaitingPull>>>>;
 
 #[derive(Debug, Default)]
 pub struct Progress {

@@ -9,16 +9,17 @@ mod rescue;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::state::{Shared, exhausted};
 use kvferry_core::error::{ErrorKind, Result};
 
-pub fn start(path: &Path) -> Result<Arc<Shared>> {
+/// `wait` is how long the first connection may take to find an agent.
+pub fn start(path: &Path, wait: Duration) -> Result<Arc<Shared>> {
     let network_threads = kvferry_core::limits::network_lanes();
     let shared = Arc::new(Shared::new(path, network_threads)?);
     let start_network = |index| spawn(&shared, "kvferry-net", move |it| network::run(it, index));
-    spawn(&shared, "kvferry", reactor::run)
+    spawn(&shared, "kvferry", move |it| reactor::run(it, wait))
         .and_then(|()| spawn(&shared, "kvferry-chores", chores::run))
         .and_then(|()| (0..network_threads).try_for_each(start_network))
         .and_then(|()| start_copiers(&shared, copier::host_threads()))

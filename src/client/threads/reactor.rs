@@ -28,7 +28,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// which it does only once its reads have ended.
 const EXIT_WAIT: Duration = Duration::from_secs(10);
 
-pub fn run(shared: &Shared) {
+pub fn run(shared: &Shared, wait: Duration) {
+    let began = Instant::now();
     let mut state = shared.state.lock();
     while !state.closed {
         let mut dropped = false;
@@ -56,7 +57,8 @@ pub fn run(shared: &Shared) {
         answers.clear();
         shared.publish(&mut state);
 
-        if shared.connected.peek(|first| first.is_none()) {
+        let may_start = error.kind() == ErrorKind::AgentUnavailable && began.elapsed() < wait;
+        if !may_start && shared.connected.peek(|first| first.is_none()) {
             return shared.connected.set(Some(Err(error)));
         }
         if !state.closed && !dropped {

@@ -77,6 +77,7 @@ fn end_the_rest(shared: &Shared, error: &Error) {
     let broken = (replace(&mut state.engine, Engine::new(0)), take(&mut state.channels));
     attempt(|| state.end_all(error.clone()));
     let (offers, pulls) = (take(&mut state.offers), take(&mut state.pulls));
+    let arrivals = take(&mut state.arrivals);
     drop(state);
 
     // A waiter's waker is the application's code, and may be what panicked.
@@ -86,6 +87,9 @@ fn end_the_rest(shared: &Shared, error: &Error) {
     for progress in pulls.into_values() {
         let outcome = Some(Err(error.clone()));
         attempt(|| progress.set(Progress { outcome, ..Progress::default() }));
+    }
+    for (pulls, _) in arrivals.into_values() {
+        attempt(|| pulls.set(Some(Err(error.clone()))));
     }
     shared.connected.update(|first| {
         first.get_or_insert(Err(error.clone()));

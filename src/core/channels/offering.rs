@@ -108,8 +108,7 @@ impl Offering {
                     place: None,
                 };
                 self.legs.insert(id, leg);
-                engine
-                    .handle(now, ToWorker::Open { leg: id, open: Open { direct: false, ..open } });
+                engine.open(now, id, &Open { direct: false, ..open }, end.channel.transport);
             }
             Message::Start { leg } => {
                 end.names

@@ -16,6 +16,11 @@ pub struct View {
 }
 
 impl View {
+    /// The bytes of one block's elements.
+    pub fn page_bytes(&self) -> usize {
+        self.shape[1..].iter().product::<usize>() * self.element
+    }
+
     /// Whether the elements of one token of one head are next to each other.
     pub(super) fn rows_are_dense(&self) -> bool {
         self.shape[3] == 1 || self.strides[3] == self.element

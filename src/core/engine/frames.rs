@@ -5,17 +5,23 @@ use std::time::Instant;
 use super::Engine;
 use super::job::{Job, Purpose};
 use crate::error::Result;
-use crate::wire::local::{Chunk, Slot};
+use crate::wire::local::{Chunk, Open, Slot, Transport};
 use crate::wire::{LegId, SegmentId};
 
 /// A frame's buffer belongs to its thread, and to no ring.
 const NO_SLOT: Slot = Slot { segment: SegmentId(0), index: 0 };
 
 impl Engine {
+    /// As [`ToWorker::Open`](crate::wire::local::ToWorker::Open), for a leg on a channel.
+    pub fn open(&mut self, now: Instant, leg: LegId, open: &Open, transport: Transport) {
+        self.handle_timeout(now);
+        self.source.open(now, (leg, open), Some(transport), &mut self.out);
+    }
+
     /// The leg's next copy, of at most `capacity` bytes. It is inside its gate until [`Self::sent`].
     pub fn gather(&mut self, now: Instant, leg: LegId, capacity: usize) -> Option<Job> {
         self.handle_timeout(now);
-        self.source.gather(leg, NO_SLOT, capacity).map(|job| Job { epoch: self.epoch, ..job })
+        self.source.gather(now, leg, NO_SLOT, capacity).map(|job| Job { epoch: self.epoch, ..job })
     }
 
     /// Describes the bytes that had this checksum, unless their offer or leg ended while it was taken.

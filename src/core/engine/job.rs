@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{OfferId, PullId};
 use crate::copy::{self, Algorithm, Checksum, DeviceCopier, Direction, Run, Tile};
 use crate::error::Result;
-use crate::geometry::{Blocks, Layout, Span};
+use crate::geometry::{self, Blocks, Layout, Part, Span};
 use crate::wire::LegId;
 use crate::wire::local::{Chunk, Slot, ToAgent};
 
@@ -38,6 +38,12 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub fn new(layout: Arc<Layout>, blocks: Blocks) -> Self {
         Self { layout, blocks: Arc::new(blocks) }
+    }
+
+    /// The sequence to copy the `tiles` of `spans` through, which are changed to fit it.
+    pub fn locate(&self, parts: &[Part], spans: &[Span], tiles: &mut [Tile]) -> Self {
+        let blocks = geometry::locate(parts, spans, tiles, &self.blocks);
+        Self { layout: self.layout.clone(), blocks }
     }
 
     pub fn entries(&self) -> usize {

@@ -4,14 +4,10 @@
 //! The library is the authority over its blocks: every copy runs inside its transfer's [`Gate`], and
 //! an ending is reported once that gate is closed and empty, whatever the agent does.
 
-mod budget;
 mod frames;
 mod gate;
-mod history;
 mod job;
-mod offer;
-mod pull;
-mod serve;
+mod journal;
 mod sink;
 mod source;
 
@@ -23,20 +19,21 @@ use std::time::{Duration, Instant};
 use gate::Gate;
 pub use job::Job;
 use job::Task;
-pub use offer::{Mark, NewOffer, refusal};
-pub use pull::{NewPull, Path, PullStats};
+use journal::{Journal, Timeline};
 use sink::Sink;
+pub use sink::{NewPull, Path, PullStats};
 use source::Source;
+pub use source::{Mark, NewOffer, Step, WaitingPull, refusal};
 
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::geometry::Blocks;
 pub use crate::geometry::Layout;
 use crate::limits;
 pub use crate::wire::OfferEnd;
 use crate::wire::PoolId;
 use crate::wire::leg::{News, Notice, Payload};
 use crate::wire::local::{Holding, Slot, ToAgent, ToWorker, Welcome};
-use crate::wire::ticket::Ticket;
+use crate::wire::ticket::{Key, Ticket};
+use crate::wire::transfer::{Outcome, Transfer};
 
 crate::ids! {
     OfferId;
@@ -50,12 +47,15 @@ pub enum Event {
     /// The pull's first `layers` are in place.
     PullAdvanced(PullId, PullStats),
     PullEnded(PullId, Result<PullStats>),
+    /// Ends an [`Engine::watch`].
+    PullsWait((PoolId, Key), Result<Vec<WaitingPull>>),
 }
 
 #[derive(Debug, Default)]
 struct Output {
     messages: VecDeque<ToAgent>,
     events: VecDeque<Event>,
+    journal: Journal,
 }
 
 impl Output {
@@ -63,8 +63,18 @@ impl Output {
         self.messages.push_back(message);
     }
 
+    /// A transfer has ended.
+    fn record(
+        &mut self,
+        timeline: &Timeline,
+        outcome: Outcome,
+        describe: impl FnOnce(Instant) -> Transfer,
+    ) {
+        self.messages.extend(self.journal.entry(timeline, outcome, describe));
+    }
+
     fn notify(&mut self, tickets: &[Ticket], news: &News) {
-        for Ticket { address, key } in tickets {
+        for Ticket { address, key, .. } in tickets {
             let notice = Payload::new(&Notice { key: *key, news: news.clone() });
             self.send(ToAgent::Notify { agent: address.agent, pool: address.pool, notice });
         }
@@ -80,8 +90,6 @@ pub struct Engine {
     silence: Option<Error>,
     /// Where the tickets of the open offers lead.
     address: Option<SocketAddr>,
-    /// Whether the agent has asked that nothing new be started.
-    draining: bool,
     /// Counts lost agents. A job from an earlier one answers nobody.
     epoch: u64,
     pools: BTreeMap<PoolId, Pool>,
@@ -110,7 +118,6 @@ impl Engine {
             agent: Err(ErrorKind::AgentUnavailable.because("not connected to an agent yet")),
             silence: None,
             address: None,
-            draining: false,
             epoch: 0,
             pools: BTreeMap::new(),
             source: Source::default(),
@@ -126,6 +133,11 @@ impl Engine {
         self.silence.clone().map_or(Ok(welcome), Err)
     }
 
+    /// Whether the agent would take an offer or a pull now.
+    pub fn is_available(&self) -> bool {
+        self.agent.is_ok() && self.silence.is_none() && !self.source.draining
+    }
+
     /// Whether there is an agent, even a silent one.
     pub fn is_connected(&self) -> bool {
         self.agent.is_ok()
@@ -135,7 +147,8 @@ impl Engine {
         if self.address.replace(welcome.address) != Some(welcome.address) {
             self.source.end_where(|_| true, OfferEnd::AgentLost, &mut self.out);
         }
-        (self.agent, self.silence, self.draining) = (Ok(welcome), None, false);
+        (self.agent, self.silence) = (Ok(welcome), None);
+        self.source.set_draining(false, &mut self.out);
         // This agent has not heard of the offers that were kept.
         self.reported = Holding::default();
     }
@@ -166,6 +179,7 @@ impl Engine {
             _ => OfferEnd::AgentLost,
         };
         self.source.end_where(|_| true, end, &mut self.out);
+        self.end_watches(|_| true, &error);
         self.sink.end_where(now, |_| true, &error, &mut self.out);
         self.agent = Err(error);
     }
@@ -183,6 +197,7 @@ impl Engine {
         self.pools.values_mut().for_each(|pool| pool.registered = false);
         self.tasks.clear();
         self.out.messages.clear();
+        self.out.journal.slow = None;
         self.reported = Holding::default();
         self.epoch += 1;
     }
@@ -201,6 +216,7 @@ impl Engine {
     pub fn remove_pool(&mut self, now: Instant, id: PoolId) {
         self.source.remove_pool(id, &mut self.out);
         self.sink.end_where(now, |pool| pool == id, &pool_closed(), &mut self.out);
+        self.end_watches(|pool| pool == id, &pool_closed());
         self.pools.remove(&id);
         self.out.send(ToAgent::Unregister { pool: id });
     }
@@ -218,11 +234,9 @@ impl Engine {
             AgentUnavailable,
             "the pool is being registered with a new agent; retry"
         );
-        ensure!(
-            !self.draining,
-            AgentUnavailable,
-            "the agent is shutting down; retry once it is back"
-        );
+        if self.source.draining {
+            return Err(shutting_down());
+        }
         Ok((pool.clone(), agent))
     }
 
@@ -233,15 +247,8 @@ impl Engine {
     }
 
     /// Checks a step of the prefill, takes its new blocks and restarts the lease.
-    pub fn advance(
-        &mut self,
-        now: Instant,
-        id: OfferId,
-        tokens: Option<usize>,
-        layers: Option<usize>,
-        tail: Option<&Blocks>,
-    ) -> Result<Option<Mark>> {
-        self.source.advance(now, id, tokens, layers, tail, &mut self.out)
+    pub fn advance(&mut self, now: Instant, id: OfferId, step: Step) -> Result<Option<Mark>> {
+        self.source.advance(now, id, step, &mut self.out)
     }
 
     pub fn mark_ready(&mut self, id: OfferId, mark: Mark) {
@@ -256,6 +263,30 @@ impl Engine {
 
     pub fn end_offer(&mut self, id: OfferId, end: OfferEnd) {
         self.source.end(id, end, &mut self.out);
+    }
+
+    /// The pulls under a key that wait for its offer, or are being served by it.
+    pub fn waiting(&self, pool: PoolId, key: Key) -> Result<Vec<WaitingPull>> {
+        self.pool(pool)?;
+        Ok(self.source.waiting((pool, key.split().0)))
+    }
+
+    /// Asks for one [`Event::PullsWait`], once [`Self::waiting`] has any or fails. Returns its name.
+    pub fn watch(&mut self, pool: PoolId, key: Key) -> Result<(PoolId, Key)> {
+        self.pool(pool)?;
+        let name = (pool, key.split().0);
+        self.source.watched.insert(name);
+        self.source.tell_watcher(name, &mut self.out);
+        Ok(name)
+    }
+
+    pub fn unwatch(&mut self, name: (PoolId, Key)) {
+        self.source.watched.remove(&name);
+    }
+
+    fn end_watches(&mut self, in_pool: impl Fn(PoolId) -> bool, error: &Error) {
+        let ended = self.source.watched.extract_if(.., |(pool, _)| in_pool(*pool));
+        self.out.events.extend(ended.map(|name| Event::PullsWait(name, Err(error.clone()))));
     }
 
     /// Nothing is asked for until [`Self::start_pull`].
@@ -297,13 +328,20 @@ impl Engine {
             ToWorker::Carried { leg, transport } => sink.carried(leg, transport),
             ToWorker::Drained { leg, outcome } => sink.drained(now, leg, outcome, out),
             ToWorker::Failed { leg, error } => sink.fail_leg(now, leg, error, out),
-            ToWorker::Open { leg, open } => source.open(now, leg, open, out),
+            ToWorker::Open { leg, open } => source.open(now, (leg, &open), None, out),
             ToWorker::Ask { leg, question } => source.ask(leg, &question, out),
             ToWorker::Unsent { leg, chunk } => source.unsent(leg, &chunk, out),
             ToWorker::Close { leg } => source.close(leg, out),
             ToWorker::Notify { pool, notice } => source.notice(now, pool, &notice, out),
+            ToWorker::Record { slow } => out.journal.slow = Some(slow),
+            ToWorker::ListTransfers => {
+                let open = source.transfers(now).chain(sink.transfers(now)).collect();
+                out.send(ToAgent::Transfers(journal::list(open)));
+            }
             ToWorker::Draining => {
-                (self.draining, self.reported) = (true, self.holding());
+                source.set_draining(true, out);
+                self.end_watches(|_| true, &shutting_down());
+                self.reported = self.holding();
                 self.out.send(ToAgent::Holding(self.reported));
                 self.out.send(ToAgent::Draining);
             }
@@ -347,7 +385,9 @@ impl Engine {
             let task = self.tasks.remove(index).expect("it was just found");
             let unused = task.unused();
             let job = match task {
-                Task::Gather { leg, slot, capacity } => self.source.gather(leg, slot, capacity),
+                Task::Gather { leg, slot, capacity } => {
+                    self.source.gather(now, leg, slot, capacity)
+                }
                 Task::Scatter { leg, slot, chunk } => {
                     self.sink.scatter(now, leg, slot, &chunk, &mut self.out)
                 }
@@ -406,6 +446,10 @@ fn pool_closed() -> Error {
     ErrorKind::Closed.because("the pool was closed")
 }
 
+fn shutting_down() -> Error {
+    ErrorKind::AgentUnavailable.because("the agent is shutting down; retry once it is back")
+}
+
 fn check_duration(name: &str, duration: Duration) -> Result<()> {
     ensure!(
         !duration.is_zero() && duration <= limits::LONGEST_WAIT,
@@ -417,12 +461,16 @@ fn check_duration(name: &str, duration: Duration) -> Result<()> {
 }
 
 /// Checks what offers and pulls both carry. `open` counts those of the same kind.
-fn check_transfer(fingerprint: &[u8], tokens: Option<usize>, open: usize) -> Result<()> {
+fn check_transfer<'a>(
+    fingerprints: impl IntoIterator<Item = &'a Vec<u8>>,
+    tokens: Option<usize>,
+    open: usize,
+) -> Result<()> {
+    let longest = fingerprints.into_iter().map(Vec::len).max().unwrap_or(0);
     ensure!(
-        fingerprint.len() <= limits::FINGERPRINT_BYTES,
+        longest <= limits::FINGERPRINT_BYTES,
         InvalidArgument,
-        "a fingerprint of {} bytes is past the limit of {}; pass a hash",
-        fingerprint.len(),
+        "a fingerprint of {longest} bytes is past the limit of {}; pass a hash",
         limits::FINGERPRINT_BYTES
     );
     if let Some(tokens) = tokens {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::layout::{GroupLayout, Layout};
+use super::group::{GroupLayout, Stretch};
+use super::layout::Layout;
 use super::spec::Kind;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::limits;
@@ -44,7 +45,7 @@ impl Blocks {
         );
         for (index, group) in layout.used_groups() {
             let table = &self.0[index];
-            check_length(index, table.len())?;
+            check_length(index, group, table.len())?;
             if let Some(at) = table.iter().position(|&id| id != HOLE && id as usize >= group.blocks)
             {
                 return Err(ErrorKind::InvalidBlocks.because(format!(
@@ -60,7 +61,7 @@ impl Blocks {
     pub(crate) fn extended(&self, tail: &Self, layout: &Layout) -> Result<Self> {
         tail.check(layout)?;
         let tables = self.0.iter().zip(&tail.0).enumerate().map(|(index, (table, tail))| {
-            check_length(index, table.len() + tail.len())?;
+            check_length(index, &layout.groups[index], table.len() + tail.len())?;
             Ok([table.as_slice(), tail].concat())
         });
         tables.collect::<Result<_>>().map(Self)
@@ -94,13 +95,25 @@ impl Blocks {
     }
 
     /// Checks that a pull of `tokens` has every block that it needs, and writes no byte twice and
-    /// none of its skipped prefix.
-    pub(crate) fn check_destination(&self, layout: &Layout, tokens: Range<usize>) -> Result<()> {
+    /// none of its skipped prefix. `wanted` says of each of the pool's layers whether it is pulled.
+    pub(crate) fn check_destination(
+        &self,
+        layout: &Layout,
+        wanted: &[bool],
+        tokens: Range<usize>,
+    ) -> Result<()> {
+        let (stretch, seat) = (Stretch::last(tokens.clone()), layout.seat(tokens.end));
         let mut written = vec![Vec::new(); self.0.len()];
         // Each group's entries up to the last that is written.
         let mut in_use = vec![&[][..]; self.0.len()];
         for (index, group) in layout.used_groups() {
-            let entries = group.entries(tokens.clone()).unwrap_or_else(|| self.extent(index));
+            if !group.layers.iter().any(|&layer| wanted[layer]) {
+                continue;
+            }
+            if !tokens.is_empty() {
+                group.check_start("skip_tokens", tokens.start)?;
+            }
+            let entries = group.places(&stretch, seat)?.unwrap_or_else(|| self.extent(index));
             if tokens.is_empty() || entries.is_empty() {
                 let opaque = matches!(group.spec.kind, Kind::Opaque { .. });
                 ensure!(
@@ -138,7 +151,13 @@ impl Blocks {
     }
 }
 
-fn check_length(table: usize, entries: usize) -> Result<()> {
+fn check_length(table: usize, group: &GroupLayout, entries: usize) -> Result<()> {
+    ensure!(
+        entries <= 1 || !matches!(group.spec.kind, Kind::State { .. }),
+        InvalidBlocks,
+        "block table {table} has {entries} entries for a state; give only the block that holds the \
+         state after the last token"
+    );
     ensure!(
         entries <= limits::TABLE_ENTRIES,
         InvalidBlocks,
@@ -146,32 +165,4 @@ fn check_length(table: usize, entries: usize) -> Result<()> {
         limits::TABLE_ENTRIES
     );
     Ok(())
-}
-
-impl Layout {
-    pub(crate) fn used_groups(&self) -> impl Iterator<Item = (usize, &GroupLayout)> {
-        self.groups.iter().enumerate().filter(|(_, group)| !group.layers.is_empty())
-    }
-}
-
-impl GroupLayout {
-    /// Those of `tokens`, which end at the sequence's length, that the group keeps.
-    pub(super) fn kept(&self, tokens: Range<usize>) -> Range<usize> {
-        match self.spec.kind {
-            Kind::Window(window) => {
-                tokens.start.max(tokens.end.saturating_sub(window as usize))..tokens.end
-            }
-            _ => tokens,
-        }
-    }
-
-    /// The table entries that hold what the group keeps of `tokens`. Opaque pages do not follow tokens.
-    pub fn entries(&self, tokens: Range<usize>) -> Option<Range<usize>> {
-        let kept = self.kept(tokens);
-        match self.spec.kind {
-            Kind::Opaque { .. } => None,
-            _ if kept.is_empty() => Some(0..0),
-            _ => Some(kept.start / self.block_tokens..kept.end.div_ceil(self.block_tokens)),
-        }
-    }
 }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use super::context::Seat;
+use super::group::GroupLayout;
 use super::overlap::{self, Overlay};
-use super::spec::{Kind, PlaneSpec, Shard, Spec};
-use super::{Group, Plane, PoolOptions, Region, Sharding};
+use super::spec::{Kind, Shard};
+use super::{Context, Group, Plane, PoolOptions, Region};
 use crate::copy::View;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::limits;
@@ -15,6 +17,7 @@ use crate::storage::MemoryDescriptor;
 #[derive(Debug)]
 pub struct Layout {
     pub shard: Shard,
+    pub context: Context,
     pub device: Option<u32>,
     /// Whether the pool has opted in to the direct path.
     pub direct: bool,
@@ -28,17 +31,6 @@ pub struct Layout {
 }
 
 #[derive(Debug)]
-pub(crate) struct GroupLayout {
-    pub spec: Spec,
-    /// The model's heads that this pool holds.
-    pub heads: Range<u32>,
-    /// The pool's indices of the group's layers. A pipeline stage may have none.
-    pub layers: Vec<usize>,
-    pub blocks: usize,
-    pub block_tokens: usize,
-}
-
-#[derive(Debug)]
 pub(crate) struct Layer {
     pub group: usize,
     /// Each plane, and the index of its region.
@@ -48,21 +40,13 @@ pub(crate) struct Layer {
 impl Layout {
     /// Checks the planes of each layer against one another and against `options`.
     pub fn new(planes: Vec<Vec<Plane>>, options: &PoolOptions) -> Result<Self> {
-        let count = u32::try_from(planes.len()).unwrap_or(u32::MAX);
-        let end = options.first_layer.saturating_add(count);
-        let shard = Shard {
-            tp_rank: options.tp_rank,
-            tp_size: options.tp_size,
-            layers: options.first_layer..end,
-            total_layers: options.total_layers.unwrap_or(end),
-        };
-        shard.check()?;
+        let shard = shard(options, planes.len())?;
         let device = check_planes(&planes)?;
         let groups = options.groups.clone().unwrap_or_else(|| vec![Group::new(0..planes.len())]);
         let membership = membership(&groups, planes.len())?;
         let groups: Vec<_> = groups
             .into_iter()
-            .map(|group| GroupLayout::new(group, &planes, options))
+            .map(|group| GroupLayout::new(group, &planes, options, &shard))
             .collect::<Result<_>>()?;
         let overlays = overlays(&planes, &membership)?;
         let read_only =
@@ -84,6 +68,7 @@ impl Layout {
         }
         Ok(Self {
             shard,
+            context: options.context,
             device,
             direct: options.direct,
             groups,
@@ -120,6 +105,33 @@ impl Layout {
     pub fn shard(&self) -> &Shard {
         &self.shard
     }
+
+    /// This rank, with a sequence of `tokens`.
+    pub(crate) fn seat(&self, tokens: usize) -> Seat {
+        Seat { context: self.context, rank: self.shard.tp_rank, tokens }
+    }
+
+    pub(crate) fn used_groups(&self) -> impl Iterator<Item = (usize, &GroupLayout)> {
+        self.groups.iter().enumerate().filter(|(_, group)| !group.layers.is_empty())
+    }
+}
+
+/// Numbers the tensor- and context-parallel ranks together.
+fn shard(options: &PoolOptions, layers: usize) -> Result<Shard> {
+    let PoolOptions { tp_rank, tp_size, first_layer, cp_rank, context, .. } = *options;
+    let end = first_layer.saturating_add(u32::try_from(layers).unwrap_or(u32::MAX));
+    let total_layers = options.total_layers.unwrap_or(end);
+    let shard = Shard { tp_rank, tp_size, layers: first_layer..end, total_layers };
+    shard.check()?;
+    let Context { size, interleave } = context;
+    ensure!(
+        cp_rank < size && size <= limits::TP_SIZE / tp_size && interleave != Some(0),
+        InvalidLayout,
+        "cp_rank {cp_rank} of cp_size {size}: the rank must be below the size, tp_size times the \
+         size at most {}, and an interleave at least 1 token",
+        limits::TP_SIZE
+    );
+    Ok(Shard { tp_rank: tp_rank * size + cp_rank, tp_size: tp_size * size, ..shard })
 }
 
 impl Region {
@@ -129,119 +141,9 @@ impl Region {
     }
 }
 
-impl GroupLayout {
-    fn new(group: Group, planes: &[Vec<Plane>], options: &PoolOptions) -> Result<Self> {
-        let Some(&first) = group.layers.first() else {
-            let spec = Spec { kv_heads: 1, planes: Vec::new(), kind: Kind::Full };
-            return Ok(Self { spec, heads: 0..1, layers: Vec::new(), blocks: 0, block_tokens: 1 });
-        };
-        let kind = kind(&group, first, &planes[first], options.tp_size)?;
-        let form = |layer: usize| -> Vec<_> {
-            planes[layer].iter().map(|plane| (plane.dtype, plane.view.shape)).collect()
-        };
-        for &layer in &group.layers {
-            ensure!(
-                form(layer) == form(first),
-                InvalidLayout,
-                "layer {layer} has planes {:?}, but layer {first} of the same group has {:?}; \
-                 put layers of another shape or type in a group of their own",
-                form(layer),
-                form(first)
-            );
-            ensure!(
-                self::kind(&group, layer, &planes[layer], options.tp_size)? == kind,
-                InvalidLayout,
-                "layer {layer}'s opaque pages have other strides than those of layer {first}"
-            );
-        }
-
-        let [blocks, heads, block_tokens, _] = planes[first][0].view.shape;
-        let opaque = matches!(kind, Kind::Opaque { .. });
-        let compared = if opaque { 1 } else { 3 };
-        ensure!(
-            form(first).iter().all(|(_, shape)| shape[..compared] == form(first)[0].1[..compared]),
-            InvalidLayout,
-            "layer {first}'s planes {:?} differ in blocks, heads or tokens",
-            form(first)
-        );
-        // An opaque page is one head of its own on each rank, so it can only go to the same rank.
-        let (kv_heads, heads) = match opaque {
-            true => (options.tp_size, 1),
-            false => (kv_heads(&group, options, first, heads as u32)?, heads as u32),
-        };
-        let sharding = Sharding::new(kv_heads, options.tp_size)?;
-        ensure!(
-            sharding.heads_per_rank == heads,
-            InvalidLayout,
-            "layer {first} holds {heads} heads, but {kv_heads} KV heads over {} ranks give each {}; \
-             planes are [blocks, heads, tokens, dim]",
-            options.tp_size,
-            sharding.heads_per_rank
-        );
-        let specs =
-            form(first).into_iter().map(|(dtype, shape)| PlaneSpec { dtype, dim: shape[3] });
-        Ok(Self {
-            spec: Spec { kv_heads, planes: specs.collect(), kind },
-            heads: sharding.heads(options.tp_rank),
-            layers: group.layers,
-            blocks,
-            block_tokens,
-        })
-    }
-}
-
-fn kv_heads(group: &Group, options: &PoolOptions, layer: usize, held: u32) -> Result<u32> {
-    let stated = group.kv_heads.or(options.kv_heads);
-    ensure!(
-        stated.is_some() || held > 1 || options.tp_size == 1,
-        InvalidLayout,
-        "layer {layer} holds one head on one of {} ranks, which may be its own or a replica: \
-         give kv_heads (1 for MLA)",
-        options.tp_size
-    );
-    Ok(stated.unwrap_or(held.saturating_mul(options.tp_size)))
-}
-
-fn kind(group: &Group, layer: usize, planes: &[Plane], tp_size: u32) -> Result<Kind> {
-    let Some(tag) = &group.opaque else {
-        for Plane { view, .. } in planes {
-            let row = view.shape[3] * view.element;
-            ensure!(
-                row <= limits::SMALLEST_SLOT_BYTES,
-                InvalidLayout,
-                "layer {layer} has heads of {row} bytes, and the limit is {}; \
-                 mark its group opaque if these are state pages",
-                limits::SMALLEST_SLOT_BYTES
-            );
-        }
-        ensure!(group.window != Some(0), InvalidLayout, "layer {layer} has a window of 0 tokens");
-        return Ok(group.window.map_or(Kind::Full, Kind::Window));
-    };
-    ensure!(
-        group.window.is_none() && tag.len() <= limits::OPAQUE_TAG_BYTES,
-        InvalidLayout,
-        "layer {layer}'s opaque group can have no window, and a tag of at most {} bytes",
-        limits::OPAQUE_TAG_BYTES
-    );
-    let pages = planes.iter().map(|Plane { view, .. }| {
-        let ([_, shape @ ..], [_, strides @ ..]) = (view.shape, view.strides);
-        ensure!(
-            overlap::span(&overlap::page(view, 0)) == page_bytes(view),
-            InvalidLayout,
-            "layer {layer}'s opaque pages have gaps; give each page as one dense plane"
-        );
-        Ok([shape, strides])
-    });
-    Ok(Kind::Opaque { tag: tag.clone(), tp_size, pages: pages.collect::<Result<_>>()? })
-}
-
-fn page_bytes(view: &View) -> usize {
-    view.shape[1..].iter().product::<usize>() * view.element
-}
-
 /// Dense pages as equal rows of bytes, which then move like tokens, however large a page is.
 fn as_rows(view: &View) -> View {
-    let page = page_bytes(view);
+    let page = view.page_bytes();
     let row = (1..=page.min(limits::SMALLEST_SLOT_BYTES))
         .rev()
         .find(|&row| page.is_multiple_of(row))

@@ -5,10 +5,13 @@
 //! strides, so the cost follows the request and never the pool.
 
 mod blocks;
+mod context;
+mod group;
 mod layout;
 mod options;
 mod overlap;
 mod parts;
+mod picks;
 mod plane;
 mod route;
 mod runs;
@@ -16,10 +19,13 @@ mod shard;
 mod spec;
 
 pub use blocks::Blocks;
+pub(crate) use context::Seat;
+pub use context::{Context, CpDivides};
+pub(crate) use group::Stretch;
 pub use layout::Layout;
 pub use options::{Group, PoolOptions};
 pub use parts::Span;
-pub(crate) use parts::{Cursor, Part, parts, tiles};
+pub(crate) use parts::{Cursor, Part, Passage, locate, parts, tiles};
 pub use plane::{DType, Plane, Region};
 pub use route::Want;
 pub(crate) use route::route;
@@ -28,4 +34,4 @@ pub use runs::{Run, Whereabouts};
 pub use shard::Sharding;
 #[cfg(test)]
 pub(crate) use spec::PlaneSpec;
-pub use spec::{Kind, Shard, Spec};
+pub use spec::{Form, Kind, Shard, Spec};

@@ -2,10 +2,15 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Blocks;
+use super::context::{Seat, Share};
+use super::group::{GroupLayout, Stretch};
 use super::layout::Layout;
+use super::picks::{self, Picks};
 use super::route::Want;
 use super::spec::Kind;
 use crate::copy::{Tile, View};
@@ -21,8 +26,11 @@ pub(crate) struct Part {
     pub region: usize,
     /// Whether the part may be read before the sequence has its final length.
     pub streams: bool,
-    /// The whole part, as a tile at the start of a slot.
+    /// The whole part, as a tile at the start of a slot. Its tokens are the group's entries or, with
+    /// `picks`, the numbers of those.
     pub tile: Tile,
+    pub picks: Option<Arc<Picks>>,
+    tokens_per_entry: usize,
 }
 
 /// Consecutive tokens of one part. A slot holds a list of these, back to back.
@@ -39,14 +47,47 @@ impl Part {
 
     /// The table entries that the part touches.
     pub fn entries(&self) -> Range<usize> {
-        let Tile { view, tokens, .. } = &self.tile;
-        tokens.start / view.shape[2]..tokens.end.div_ceil(view.shape[2])
+        let rows = self.picks.as_ref().map_or(self.tile.tokens.clone(), |picks| picks.reach());
+        rows.start / self.tile.view.shape[2]..rows.end.div_ceil(self.tile.view.shape[2])
+    }
+
+    /// How far the part reaches in a sequence that has its first `tokens`, and goes on.
+    pub fn reached_by(&self, tokens: usize) -> usize {
+        let (entries, all) = (tokens / self.tokens_per_entry, &self.tile.tokens);
+        self.picks.as_ref().map_or(entries.clamp(all.start, all.end), |picks| picks.before(entries))
     }
 }
 
-/// Lists the parts of `wants` over `tokens`. The wants may come from a peer.
-pub(crate) fn parts(layout: &Layout, wants: &[Want], tokens: Range<usize>) -> Result<Vec<Part>> {
+/// What two ranks pass between them, as one of the two sees it.
+#[derive(Clone, Debug)]
+pub(crate) struct Passage {
+    pub stretch: Stretch,
+    pub own: Seat,
+    pub other: Seat,
+}
+
+impl Passage {
+    /// The group's entries that pass, and their picks unless they are consecutive on both sides.
+    fn of(&self, group: &GroupLayout) -> Result<(Range<usize>, Option<Arc<Picks>>)> {
+        let kept = group.kept(&self.stretch);
+        let shares = [group.share(self.own)?, group.share(self.other)?];
+        if shares == [Share::ALL; 2] && group.capacity.is_none() {
+            return Ok((kept, None));
+        }
+        let picks = Picks::new(kept, shares, group.capacity)?;
+        Ok((0..picks.len(), Some(Arc::new(picks))))
+    }
+}
+
+/// Lists the parts of `wants`, which may come from a peer. `spend` is told of each pattern's memory.
+pub(crate) fn parts(
+    layout: &Layout,
+    wants: &[Want],
+    passage: &Passage,
+    mut spend: impl FnMut(usize) -> Result<()>,
+) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
+    let mut of_groups = vec![None; layout.groups.len()];
     let mut previous = None;
     for want in wants {
         let layer = want.layer.wrapping_sub(layout.shard.layers.start) as usize;
@@ -64,21 +105,34 @@ pub(crate) fn parts(layout: &Layout, wants: &[Want], tokens: Range<usize>) -> Re
             Protocol,
             "heads {heads:?} were asked of a pool that holds {held:?}"
         );
-        if tokens.is_empty() {
+        let (entries, picks) = match &mut of_groups[table] {
+            Some(known) => known,
+            unknown => {
+                let (entries, picks) = passage.of(group)?;
+                picks.iter().try_for_each(|picks| spend(picks.bytes()))?;
+                unknown.insert((entries, picks))
+            }
+        };
+        if Range::is_empty(entries) {
             continue;
         }
         let heads = (heads.start - held.start) as usize..(heads.end - held.start) as usize;
         for &(view, region) in &layout.layers[layer].planes {
             let tokens = match group.spec.kind {
                 Kind::Opaque { .. } => rows(&view, &want.pages)?,
-                _ => group.kept(tokens.clone()),
+                _ => entries.clone(),
             };
+            if picks.is_some() {
+                picks::check_relocatable(&view, want.layer)?;
+            }
             // One token of a part has to fit any slot.
             let step = limits::SMALLEST_SLOT_BYTES / (view.shape[3] * view.element);
             parts.extend(heads.clone().step_by(step).map(|head| {
                 let heads = head..heads.end.min(head + step);
                 let tile = Tile { view, table, heads, tokens: tokens.clone(), offset: 0 };
-                Part { layer, region, streams: group.spec.kind == Kind::Full, tile }
+                let (streams, tokens_per_entry) =
+                    (group.spec.kind == Kind::Full, group.tokens_per_entry());
+                Part { layer, region, streams, tile, picks: picks.clone(), tokens_per_entry }
             }));
         }
     }
@@ -119,6 +173,27 @@ pub(crate) fn tiles(parts: &[Part], spans: &[Span]) -> Result<(Vec<Tile>, usize)
         Ok(tile)
     });
     Ok((tiles.collect::<Result<_>>()?, end))
+}
+
+/// Points the `tiles` of `spans` at their rows in `blocks`, and returns the tables to copy them through.
+pub(crate) fn locate(
+    parts: &[Part],
+    spans: &[Span],
+    tiles: &mut [Tile],
+    blocks: &Arc<Blocks>,
+) -> Arc<Blocks> {
+    if spans.iter().all(|span| parts[span.part].picks.is_none()) {
+        return blocks.clone();
+    }
+    let tables = spans.iter().zip(tiles).enumerate().map(|(index, (span, tile))| {
+        let rows = match &parts[span.part].picks {
+            Some(picks) => picks.rows(span.tokens.clone()),
+            None => vec![span.tokens.clone()],
+        };
+        let table = &blocks.0[std::mem::replace(&mut tile.table, index)];
+        picks::relocate(tile, &rows, table)
+    });
+    Arc::new(Blocks(tables.collect()))
 }
 
 /// How far a sender has got in each part.

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::group::GroupLayout;
 use super::layout::Layout;
 use super::spec::{Kind, Shard};
-use super::{Blocks, Sharding};
+use super::{Blocks, Context, CpDivides};
 use crate::error::{ErrorKind, Result, ensure};
 
 /// Some heads of one layer, both numbered as in the model.
@@ -20,86 +21,127 @@ pub struct Want {
     pub pages: Range<usize>,
 }
 
-/// What to take from each of `sources`, in layer order. A source that is not needed gets nothing.
+/// A source pool, as its ticket describes it.
+pub(crate) type Origin<'a> = (&'a Shard, Context);
+
+/// What to take from each of `sources`, in layer order, for those of the pool's layers that are
+/// `wanted`. A source that is not needed gets nothing.
 pub(crate) fn route(
     layout: &Layout,
     blocks: &Blocks,
-    sources: &[&Shard],
+    sources: &[Origin<'_>],
+    wanted: impl Fn(usize) -> bool,
 ) -> Result<Vec<Vec<Want>>> {
-    let own = &layout.shard;
-    for source in sources {
-        ensure!(
-            source.total_layers == own.total_layers,
-            PoolMismatch,
-            "a ticket is for a model of {} layers and this pool for one of {}; both workers must run \
-             the same model, and each pipeline stage must give total_layers",
-            source.total_layers,
-            own.total_layers
-        );
-    }
     let pages: Vec<_> = (0..layout.groups.len())
         .map(|group| match layout.groups[group].spec.kind {
             Kind::Opaque { .. } => blocks.extent(group),
             _ => 0..0,
         })
         .collect();
-
     let mut wants = vec![Vec::new(); sources.len()];
-    for (layer, index) in own.layers.clone().zip(layout.layers.iter().map(|layer| layer.group)) {
-        let group = &layout.groups[index];
-        let ranks = ranks_of(layer, sources)?;
-        let tp_size = ranks.len() as u32;
-        ensure!(
-            !matches!(group.spec.kind, Kind::Opaque { .. }) || tp_size == own.tp_size,
-            PoolMismatch,
-            "layer {layer} is opaque, so it cannot go from tensor-parallel size {tp_size} to {}",
-            own.tp_size
-        );
-        let theirs = Sharding::new(group.spec.kv_heads, tp_size)
-            .map_err(|cause| ErrorKind::PoolMismatch.because(format!("in the tickets, {cause}")))?;
-        let ours = Sharding::new(group.spec.kv_heads, own.tp_size)?;
-
-        let mut head = group.heads.start;
-        while head < group.heads.end {
-            let holders = theirs.holders(head);
-            let heads = head..theirs.heads(holders.start).end.min(group.heads.end);
-            let replicas: Vec<_> =
-                holders.clone().filter_map(|rank| ranks[rank as usize]).collect();
-            ensure!(
-                !replicas.is_empty(),
-                Uncovered,
-                "no ticket covers KV heads {heads:?} of layer {layer}: pass the ticket of prefill \
-                 rank {} of {tp_size} too",
-                holders.start
-            );
-            head = heads.end;
-            let source = share(&replicas, own.tp_rank % ours.replication, ours.replication, layer);
-            wants[source].push(Want { layer, group: index, heads, pages: pages[index].clone() });
-        }
+    for own in (0..layout.layers.len()).filter(|&own| wanted(own)) {
+        let (layer, group) = (layout.shard.layers.start + own as u32, layout.layers[own].group);
+        let stage = Stage::of(layer, sources)?;
+        stage.divide(layout, &layout.groups[group], |source, heads| {
+            wants[source].push(Want { layer, group, heads, pages: pages[group].clone() });
+        })?;
     }
     Ok(wants)
 }
 
-/// For each tensor-parallel rank that holds `layer`, the index of its source if there is one.
-fn ranks_of(layer: u32, sources: &[&Shard]) -> Result<Vec<Option<usize>>> {
-    let mut ranks = Vec::new();
-    for (index, source) in sources.iter().enumerate().filter(|(_, s)| s.layers.contains(&layer)) {
-        if ranks.is_empty() {
-            ranks.resize(source.tp_size as usize, None);
+/// The sources that hold one layer.
+struct Stage {
+    layer: u32,
+    context: Context,
+    /// For each rank, the index of its source if there is one.
+    ranks: Vec<Option<usize>>,
+}
+
+impl Stage {
+    fn of(layer: u32, sources: &[Origin<'_>]) -> Result<Self> {
+        let holders = sources.iter().enumerate().filter(|(_, it)| it.0.layers.contains(&layer));
+        let mut stage = None;
+        for (index, &(source, context)) in holders {
+            let Self { context: first, ranks, .. } = stage.get_or_insert_with(|| Self {
+                layer,
+                context,
+                ranks: vec![None; source.tp_size as usize],
+            });
+            ensure!(
+                (ranks.len(), *first) == (source.tp_size as usize, context)
+                    && ranks[source.tp_rank as usize].replace(index).is_none(),
+                InvalidTicket,
+                "two tickets offer the same part of layer {layer}, so their offers overlap: pass the \
+                 tickets of one prefill only, or of offers that start at different tokens"
+            );
         }
-        ensure!(
-            ranks.len() == source.tp_size as usize
-                && ranks[source.tp_rank as usize].replace(index).is_none(),
-            InvalidTicket,
-            "two tickets offer the same part of layer {layer}: pass the tickets of one prefill only"
-        );
+        stage.ok_or_else(|| {
+            ErrorKind::Uncovered.because(format!(
+                "no ticket covers layer {layer}: pass the tickets of every prefill rank and pipeline \
+                 stage"
+            ))
+        })
     }
-    ensure!(
-        !ranks.is_empty(),
-        Uncovered,
-        "no ticket covers layer {layer}: pass the tickets of every prefill rank and pipeline stage"
-    );
-    Ok(ranks)
+
+    /// Calls `take` with each source that the pool needs, and the heads that it needs of it.
+    fn divide(
+        &self,
+        Layout { shard: own, context, .. }: &Layout,
+        GroupLayout { spec, form, heads: held, .. }: &GroupLayout,
+        mut take: impl FnMut(usize, Range<u32>),
+    ) -> Result<()> {
+        let (layer, size) = (self.layer, self.ranks.len() as u32);
+        if let Kind::Opaque { .. } = spec.kind {
+            ensure!(
+                (size, self.context) == (own.tp_size, *context),
+                PoolMismatch,
+                "layer {layer} is opaque, so it cannot go from tensor-parallel size {} to {}, nor \
+                 between unlike context-parallel ranks",
+                size / self.context.size,
+                own.tp_size / context.size
+            );
+        }
+        let theirs = form
+            .sharding(spec.kv_heads, size, self.context)
+            .map_err(|cause| ErrorKind::PoolMismatch.because(format!("in the tickets, {cause}")))?;
+        let ours = form.sharding(spec.kv_heads, own.tp_size, *context)?;
+        let [their_context, our_context] = match form.cp_divides {
+            CpDivides::Tokens => [self.context, *context],
+            _ => [Context::default(); 2],
+        };
+        let reader = own.tp_rank % ours.replication / our_context.size;
+        let readers = ours.replication / our_context.size;
+        let meets = |rank: &u32| their_context.meets(*rank, our_context, own.tp_rank);
+
+        let mut head = held.start;
+        while head < held.end {
+            let holders = theirs.holders(head);
+            let heads = head..theirs.heads(holders.start).end.min(held.end);
+            head = heads.end;
+            for first in holders.clone().take(their_context.size as usize).filter(meets) {
+                let alike = (first..holders.end).step_by(their_context.size as usize);
+                let replicas: Vec<_> = alike.filter_map(|rank| self.ranks[rank as usize]).collect();
+                ensure!(
+                    !replicas.is_empty(),
+                    Uncovered,
+                    "no ticket covers KV heads {heads:?} of layer {layer}: pass the ticket of \
+                     prefill {} too",
+                    self.name(first)
+                );
+                take(share(&replicas, reader, readers, layer), heads.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn name(&self, rank: u32) -> String {
+        let size = self.context.size;
+        let name = format!("rank {} of {}", rank / size, self.ranks.len() as u32 / size);
+        match size {
+            1 => name,
+            _ => format!("{name}, cp_rank {} of {size},", rank % size),
+        }
+    }
 }
 
 /// Divides the sources that hold a head among the `readers` that need it. A reader with several

@@ -73,7 +73,8 @@ pub(crate) fn runs(
     source: &Whereabouts,
     most: usize,
 ) -> Option<Vec<Run>> {
-    (parts.len() == source.parts.len()).then_some(())?;
+    (parts.len() == source.parts.len() && parts.iter().all(|it| it.picks.is_none()))
+        .then_some(())?;
     let mut runs: Vec<Run> = Vec::new();
     for (part, theirs) in parts.iter().zip(&source.parts) {
         let (ours, tile) = (Place::new(layout, part), &part.tile);

@@ -18,7 +18,7 @@ pub struct Hello {
 
 impl Default for Hello {
     fn default() -> Self {
-        Self { magic: MAGIC, oldest: 1, newest: 2, software: env!("CARGO_PKG_VERSION").into() }
+        Self { magic: MAGIC, oldest: 1, newest: 3, software: env!("CARGO_PKG_VERSION").into() }
     }
 }
 
@@ -50,9 +50,9 @@ mod tests {
     #[test]
     fn versions_meet_or_both_are_named() {
         let newer =
-            |oldest| Hello { oldest, newest: 3, software: "9.9.9".into(), ..Hello::default() };
-        assert_eq!(Hello::default().negotiate(&newer(1)), Ok(2));
-        let refusal = Hello::default().negotiate(&newer(3)).unwrap_err().to_string();
+            |oldest| Hello { oldest, newest: 4, software: "9.9.9".into(), ..Hello::default() };
+        assert_eq!(Hello::default().negotiate(&newer(1)), Ok(3));
+        let refusal = Hello::default().negotiate(&newer(4)).unwrap_err().to_string();
         assert!(refusal.contains("9.9.9") && refusal.contains(env!("CARGO_PKG_VERSION")));
     }
 }

@@ -1,6 +1,5 @@
 //! Messages on the Unix socket between a worker and its agent, after the [`Hello`](super::Hello)s.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,38 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::channel::{Connection, Report};
 use super::leg::Payload;
+pub use super::transfer::Transport;
+use super::transfer::{Listing, Outcome, Transfer};
 use super::{ChannelId, LegId, OfferEnd, PoolId, RequestId, SegmentId};
 use crate::error::{Error, ErrorKind};
 pub use crate::geometry::Run;
-
-/// How two agents move bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Transport {
-    /// NIXL over RDMA verbs, and CUDA IPC within a node.
-    Rdma,
-    /// NIXL over TCP, and CUDA IPC within a node.
-    Tcp,
-    /// The agents' own encrypted connection.
-    Quic,
-    /// TLS 1.3 over TCP, from worker to worker.
-    Tls,
-    /// TCP from worker to worker, authenticated like `Tls` but not encrypted.
-    Plain,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-            Self::Quic => "quic",
-            Self::Tls => "tls",
-            Self::Plain => "plain",
-        })
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToAgent {
@@ -145,6 +117,15 @@ pub enum ToAgent {
     },
     /// The legs that wait on the worker's channels. `waited` counts from its last such message.
     Backlog(Backlog),
+
+    // Version 3.
+    /// A transfer that [`ToWorker::Record`] asks about has ended.
+    Ended(Box<Transfer>, Outcome),
+    /// Asks for every worker's [`ToWorker::Transfers`], and then [`ToWorker::Listed`]. Like `Status`, it
+    /// makes no worker of a connection.
+    ListTransfers,
+    /// Answers [`ToWorker::ListTransfers`].
+    Transfers(Listing),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -255,6 +236,21 @@ pub enum ToWorker {
     /// How long a process may be quiet, if that is not [`SILENCE`](crate::limits::SILENCE). It follows
     /// the [`Welcome`].
     Silence(Duration),
+
+    // Version 3.
+    /// Asks for [`ToAgent::Ended`] of each transfer that fails, or takes at least this long.
+    Record {
+        slow: Duration,
+    },
+    ListTransfers,
+    Transfers {
+        pid: Option<u32>,
+        listing: Listing,
+    },
+    /// Ends the answer to [`ToAgent::ListTransfers`], with the workers that are too old or too slow for it.
+    Listed {
+        silent: Vec<Option<u32>>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

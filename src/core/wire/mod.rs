@@ -11,8 +11,10 @@ pub mod frame;
 mod hello;
 pub mod leg;
 pub mod local;
+pub mod rider;
 pub mod socket;
 pub mod ticket;
+pub mod transfer;
 
 pub use end::OfferEnd;
 pub use hello::Hello;

@@ -6,33 +6,73 @@ use std::str::FromStr;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use ring::hmac;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{PoolId, RequestId, codec};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::geometry::Shard;
+use crate::geometry::{Context, Layout, Shard};
 use crate::limits;
 
 /// Names one offer of a pool. Whoever knows it can pull the offer, so it must be unguessable.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Key([u8; 16]);
+#[serde(transparent)]
+pub struct Key {
+    bytes: [u8; 16],
+    /// Only the offering pool needs to know, so tickets leave it out.
+    #[serde(skip)]
+    derived: bool,
+}
 
 impl Key {
     /// The key for `secret`. A scheduler gives one secret to the offers of all its ranks, and can
-    /// then name them with [`ticket`] before they exist.
+    /// then name them with [`ticket`] before they exist. A pool takes each such key once.
     pub fn new(secret: impl AsRef<[u8]>) -> Self {
-        Self(digest(secret.as_ref()))
+        Self { bytes: digest(secret.as_ref()), derived: false }
     }
 
     /// A key from the operating system's random source.
     pub fn random() -> Self {
-        Self(random())
+        Self { bytes: random(), derived: false }
+    }
+
+    /// The key of a request that prefill and decode both know by `request_id`, which an API client may
+    /// have chosen. Nobody can work it out without the cluster's `secret`, of at least 16 random bytes.
+    ///
+    /// The key can be used again once its offer has ended, as when a router retries under the same id.
+    /// Two prompts can therefore meet under one key, so its offers must have a fingerprint.
+    pub fn derive(secret: impl AsRef<[u8]>, request_id: impl AsRef<[u8]>) -> Result<Self> {
+        let (secret, id) = (secret.as_ref(), request_id.as_ref());
+        ensure!(
+            secret.len() >= limits::SECRET_BYTES,
+            InvalidArgument,
+            "a secret of {} bytes could be guessed; give at least {} random bytes",
+            secret.len(),
+            limits::SECRET_BYTES
+        );
+        ensure!(
+            (1..=limits::NAME_BYTES).contains(&id.len()),
+            InvalidArgument,
+            "a request_id of {} bytes is out of range: give 1 to {}",
+            id.len(),
+            limits::NAME_BYTES
+        );
+        let mut mac = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, secret));
+        mac.update(b"kvferry offer key\0");
+        mac.update(id);
+        let tag = mac.sign();
+        Ok(Self { bytes: std::array::from_fn(|index| tag.as_ref()[index]), derived: true })
+    }
+
+    /// The key as it crosses the wire, and whether it may be used again.
+    pub(crate) fn split(self) -> (Self, bool) {
+        (Self { derived: false, ..self }, self.derived)
     }
 
     pub(crate) fn request(self) -> RequestId {
-        RequestId(u64::from_le_bytes(digest(&self.0)))
+        RequestId(u64::from_le_bytes(digest(&self.bytes)))
     }
 }
 
@@ -61,17 +101,36 @@ pub struct PoolAddress {
     pub(crate) agent: SocketAddr,
     pub(crate) pool: PoolId,
     pub(crate) shard: Shard,
+    /// Only the printed form has it. A pull that lacks it is refused by the pool.
+    #[serde(skip)]
+    pub(crate) context: Context,
 }
 
 /// The ticket of the offer that the pool at `address` makes, or will make, under `key`.
 pub fn ticket(address: &PoolAddress, key: &Key) -> String {
-    TICKET.print(&Ticket { address: address.clone(), key: *key })
+    ticket_from(address, key, 0)
+}
+
+/// As [`ticket`], for an offer that starts at `first_token`. A pull needs to be told that only when it
+/// puts a sequence together from several offers.
+pub fn ticket_from(address: &PoolAddress, key: &Key, first_token: usize) -> String {
+    let ticket = Ticket { address: address.clone(), key: *key, first_token };
+    TICKET.print(&ticket, Supplement { context: address.context, first_token })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket {
     pub address: PoolAddress,
     pub key: Key,
+    #[serde(skip)]
+    pub first_token: usize,
+}
+
+/// What format 2 adds. Format 1 is printed wherever it will do, since every release reads it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Supplement {
+    context: Context,
+    first_token: usize,
 }
 
 impl Ticket {
@@ -85,7 +144,7 @@ impl Ticket {
             "pass between 1 and {} tickets",
             limits::TICKETS
         );
-        tickets.sort_by_key(|ticket| (ticket.address.pool, ticket.key));
+        tickets.sort_by_key(|ticket| (ticket.address.pool, ticket.key, ticket.first_token));
         tickets.dedup();
         Ok(tickets)
     }
@@ -95,18 +154,32 @@ impl FromStr for Ticket {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        TICKET.parse(text, |ticket: &Self| &ticket.address)
+        let (ticket, first_token) = TICKET.parse(text, |ticket: &mut Self| &mut ticket.address)?;
+        Ok(Self { first_token, ..ticket })
     }
 }
 
 /// Only the library makes an address, so this is no method of the exported type.
-pub fn pool_address(agent: SocketAddr, pool: PoolId, shard: Shard) -> PoolAddress {
-    PoolAddress { agent, pool, shard }
+pub fn pool_address(agent: SocketAddr, pool: PoolId, place: &Place) -> PoolAddress {
+    PoolAddress { agent, pool, shard: place.shard.clone(), context: place.context }
+}
+
+/// What an address says of a pool's place in its model.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub shard: Shard,
+    context: Context,
+}
+
+impl Place {
+    pub fn of(layout: &Layout) -> Self {
+        Self { shard: layout.shard.clone(), context: layout.context }
+    }
 }
 
 impl fmt::Display for PoolAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&ADDRESS.print(self))
+        f.write_str(&ADDRESS.print(self, Supplement { context: self.context, first_token: 0 }))
     }
 }
 
@@ -114,7 +187,7 @@ impl FromStr for PoolAddress {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        ADDRESS.parse(text, |address| address)
+        Ok(ADDRESS.parse(text, |address| address)?.0)
     }
 }
 
@@ -127,17 +200,24 @@ struct Form {
 
 const TICKET: Form = Form { prefix: "kvf", noun: "ticket" };
 const ADDRESS: Form = Form { prefix: "kvp", noun: "pool address" };
-const VERSION: u16 = 1;
+const NEWEST: u16 = 2;
 
 impl Form {
-    fn print(&self, value: &impl Serialize) -> String {
-        let mut bytes = codec::encode(value);
+    fn print(&self, value: &impl Serialize, supplement: Supplement) -> String {
+        let (version, mut bytes) = match supplement == Supplement::default() {
+            true => (1, codec::encode(value)),
+            false => (2, codec::encode(&(value, supplement))),
+        };
         bytes.extend(crc(&bytes));
-        format!("{}{VERSION}_{}", self.prefix, URL_SAFE_NO_PAD.encode(bytes))
+        format!("{}{version}_{}", self.prefix, URL_SAFE_NO_PAD.encode(bytes))
     }
 
-    /// Errors never quote the text, which may hold a key.
-    fn parse<T: DeserializeOwned>(&self, text: &str, address: fn(&T) -> &PoolAddress) -> Result<T> {
+    /// Returns the value and its first token. Errors never quote the text, which may hold a key.
+    fn parse<T: DeserializeOwned>(
+        &self,
+        text: &str,
+        address: fn(&mut T) -> &mut PoolAddress,
+    ) -> Result<(T, usize)> {
         let Self { prefix, noun } = self;
         ensure!(
             text.len() <= limits::TICKET_BYTES,
@@ -155,11 +235,14 @@ impl Form {
             .strip_prefix(prefix)
             .and_then(|rest| rest.split_once('_'))
             .and_then(|(version, body)| Some((version.parse::<u16>().ok()?, body)))
-            .ok_or_else(|| malformed(&format!("it does not start with {prefix}{VERSION}_")))?;
+            .ok_or_else(|| {
+                malformed(&format!("it does not start with {prefix}1_ or {prefix}2_"))
+            })?;
         ensure!(
-            version == VERSION,
+            (1..=NEWEST).contains(&version),
             Incompatible,
-            "the {noun} has format {version}, and kvferry {} reads format {VERSION}; upgrade this worker",
+            "the {noun} has format {version}, and kvferry {} reads formats 1 to {NEWEST}; upgrade \
+             this worker",
             env!("CARGO_PKG_VERSION")
         );
         URL_SAFE_NO_PAD
@@ -167,9 +250,16 @@ impl Form {
             .ok()
             .and_then(|bytes| {
                 let (value, check) = bytes.split_last_chunk()?;
-                (crc(value) == *check).then(|| codec::decode(value).ok())?
+                let (mut value, Supplement { context, first_token }) = match version {
+                    _ if crc(value) != *check => return None,
+                    1 => (codec::decode(value).ok()?, Supplement::default()),
+                    _ => codec::decode(value).ok()?,
+                };
+                let address = address(&mut value);
+                address.context = context;
+                let sound = address.shard.check().is_ok() && context.fits(address.shard.tp_size);
+                (sound && first_token <= limits::TOKENS).then_some((value, first_token))
             })
-            .filter(|value| address(value).shard.check().is_ok())
             .ok_or_else(|| malformed("it was cut short or altered"))
     }
 }
@@ -185,7 +275,37 @@ mod tests {
     fn sample() -> Ticket {
         let shard = Shard { tp_rank: 1, tp_size: 2, layers: 0..32, total_layers: 32 };
         let agent = "[::1]:7470".parse().unwrap();
-        Ticket { address: PoolAddress { agent, pool: PoolId(u64::MAX), shard }, key: Key::new("k") }
+        let (pool, context) = (PoolId(u64::MAX), Context::default());
+        Ticket {
+            address: PoolAddress { agent, pool, shard, context },
+            key: Key::new("k"),
+            first_token: 0,
+        }
+    }
+
+    #[test]
+    fn only_a_later_start_or_context_parallelism_takes_format_2() {
+        let (mut sample, context) = (sample(), Context { size: 2, interleave: Some(16) });
+        assert!(ticket(&sample.address, &sample.key).starts_with("kvf1_"));
+        for change in [(Context::default(), 48), (context, 0), (context, 48)] {
+            (sample.address.context, sample.first_token) = change;
+            let text = ticket_from(&sample.address, &sample.key, sample.first_token);
+            assert!(text.starts_with("kvf2_"));
+            assert_eq!(text.parse(), Ok(sample.clone()));
+            assert_eq!(sample.address.to_string().parse(), Ok(sample.address.clone()));
+        }
+        sample.address.context.size = 3;
+        assert!(ticket(&sample.address, &sample.key).parse::<Ticket>().is_err());
+    }
+
+    #[test]
+    fn a_derived_key_depends_on_both_the_secret_and_the_id() {
+        let key = |secret: &str, id: &str| Key::derive(secret.repeat(16), id);
+        assert_eq!(key("a", "1"), key("a", "1"));
+        assert!(key("a", "1") != key("a", "2") && key("a", "1") != key("b", "1"));
+        for refused in [key("", "1"), key("a", ""), key("a", &"x".repeat(257))] {
+            assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);
+        }
     }
 
     #[test]
@@ -210,7 +330,7 @@ mod tests {
 
     #[test]
     fn a_newer_format_and_an_oversized_ticket_are_named() {
-        assert_eq!("kvf2_AAAA".parse::<Ticket>().unwrap_err().kind(), ErrorKind::Incompatible);
+        assert_eq!("kvf3_AAAA".parse::<Ticket>().unwrap_err().kind(), ErrorKind::Incompatible);
         assert!("A".repeat(1 << 20).parse::<Ticket>().unwrap_err().to_string().contains("limit"));
     }
 }

@@ -43,15 +43,7 @@ pub fn time(job: &Job, memory: &Memory, copies: bool) -> Result<Alone> {
     let tickets = Ticket::parse_all([&job.ticket])?;
     let (key, tokens, fingerprint) = (tickets[0].key, job.tokens(), Vec::new());
     let blocks = (&job.into).into();
-    let pull = NewPull {
-        tickets,
-        blocks,
-        tokens: None,
-        skip_tokens: 0,
-        fingerprint,
-        timeout: WAIT,
-        priority: 0,
-    };
+    let pull = NewPull { tickets, blocks, fingerprint, timeout: WAIT, ..NewPull::default() };
     let pull = sink.pull(now, PoolId(1), pull)?;
     sink.start_pull(now, pull);
     let Some(ToAgent::Open { leg, open, .. }) = sink.poll_message() else {
@@ -60,8 +52,7 @@ pub fn time(job: &Job, memory: &Memory, copies: bool) -> Result<Alone> {
 
     source.add_pool(open.source, source_layout, false);
     let (blocks, fingerprint) = ((&job.from).into(), Vec::new());
-    let offer =
-        NewOffer { key, blocks, tokens, fingerprint, lease: WAIT, max_lease: WAIT, complete: true };
+    let offer = NewOffer { key, blocks, tokens, fingerprint, lease: WAIT, ..NewOffer::default() };
     let offer = source.offer(now, open.source, offer)?;
     source.mark_ready(offer, Mark { tokens, layers: job.source.layers });
     source.handle(now, ToWorker::Open { leg, open });

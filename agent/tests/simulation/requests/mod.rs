@@ -1,15 +1,18 @@
 //! What inference engines do with the library, and what they are promised in return.
 
+mod flow;
 mod ledger;
 
 use std::time::Duration;
 
 use kvferry::{Blocks, Error, ErrorKind, Key, OfferEnd, Path, PullStats, Remedy, Transport};
-use kvferry_core::engine::{Event, Mark, NewOffer, NewPull, OfferId, PullId};
+use kvferry_core::engine::{Event, Mark, NewOffer, NewPull, OfferId, PullId, Step};
+use kvferry_core::limits::OFFER_WAIT;
 use kvferry_core::wire::leg::News;
 use kvferry_core::wire::ticket::Ticket;
 use kvferry_core::wire::{PoolId, codec};
 
+use self::flow::Flow;
 pub use self::ledger::Ledger;
 use self::ledger::{Offered, Pulling};
 use crate::agent::assert_no_accusation;
@@ -27,6 +30,7 @@ pub struct Request {
     tickets: Vec<Ticket>,
     tokens: usize,
     fingerprint: Vec<u8>,
+    flow: Flow,
     /// Whether its callers cancel, revoke, dawdle and make mistakes.
     fickle: bool,
     /// No fault touches its nodes, and its callers see it through.
@@ -36,19 +40,27 @@ pub struct Request {
 impl World {
     /// Every rank of one model offers a sequence, and every rank of another pulls it.
     pub fn request(&mut self, source: usize, sink: usize, may_be_fickle: bool) {
-        let (sources, sinks) = (self.models[source].clone(), self.models[sink].clone());
         let (request, fickle) = (self.requests.len(), may_be_fickle && self.one_in(3));
+        let most = if self.weather.cards_only { 24 } else { 12 };
+        let tokens = self.rng.usize(1..=if may_be_fickle { most } else { 4 });
+        let tokens = self.log.as_ref().map_or(tokens, |log| log.tokens);
+        let flow = self.draw_flow(sink, tokens, fickle);
+        let readers = [(sink, 0)].into_iter().chain(flow.second_reader);
+        let sinks =
+            readers.flat_map(|(it, after)| self.models[it].iter().map(move |&it| (it, after)));
+        let (sources, sinks) = (self.models[source].clone(), sinks.collect::<Vec<_>>());
+        let involved = || sources.iter().chain(sinks.iter().map(|(worker, _)| worker));
         let spared = |&worker: &usize| self.weather.spares(self.workers[worker].seat.node);
-        let must_succeed =
-            !fickle && (self.weather.cards_only || sources.iter().chain(&sinks).all(spared));
+        let must_succeed = !fickle && (self.weather.cards_only || involved().all(spared));
         let mut tickets = Vec::new();
         for index in sources {
             let worker = &mut self.workers[index];
             worker.ledger.keys += 1;
             let (pool, key) = (worker.pool, Key::new(worker.ledger.keys.to_le_bytes()));
             let place = (address(worker.seat.node), pool, worker.cache.layout.shard());
-            tickets.push(Ticket { address: codec::decode(&codec::encode(&place)).unwrap(), key });
-            let delay = self.rng.u64(..4 * self.pace);
+            let address = codec::decode(&codec::encode(&place)).unwrap();
+            tickets.push(Ticket { address, key, first_token: flow.first_token });
+            let delay = flow.offer_delay + self.rng.u64(..4 * self.pace);
             self.pending(delay, Who::Worker(index), move |w| w.offer(index, request, (pool, key)));
         }
         let late = if !must_succeed && self.one_in(4) { self.spread(4 * SECOND) } else { 0 };
@@ -56,19 +68,24 @@ impl World {
         let stale = self.requests.iter().position(|old| {
             old.source == source && old.tickets.iter().zip(&tickets).any(|(a, b)| a.key == b.key)
         });
-        for worker in sinks {
-            let delay = late + self.rng.u64(..4 * self.pace);
+        for (worker, after) in sinks {
+            let delay = late + after + self.rng.u64(..4 * self.pace);
             self.pending(delay, Who::Worker(worker), move |world| world.pull(worker, request));
             if let Some(old) = stale {
                 self.pending(delay, Who::Worker(worker), move |world| world.pull(worker, old));
             }
         }
-        let most = if self.weather.cards_only { 24 } else { 12 };
-        let tokens = self.rng.usize(1..=if may_be_fickle { most } else { 4 });
-        let tokens = self.log.as_ref().map_or(tokens, |log| log.tokens);
         let fingerprint = if self.one_in(4) { request.to_le_bytes().into() } else { Vec::new() };
         self.trace(Who::Nature, format_args!("request {request}, must succeed: {must_succeed}"));
-        self.requests.push(Request { source, tickets, tokens, fingerprint, fickle, must_succeed });
+        self.requests.push(Request {
+            source,
+            tickets,
+            tokens,
+            fingerprint,
+            flow,
+            fickle,
+            must_succeed,
+        });
     }
 
     /// A lease or a timeout.
@@ -128,16 +145,29 @@ impl World {
 // Prefill.
 impl World {
     fn offer(&mut self, index: usize, request: usize, name: (PoolId, Key)) {
-        let Request { tokens, ref fingerprint, .. } = self.requests[request];
-        let fingerprint = fingerprint.clone();
-        let Some(sequence) = self.take_blocks(index, request, 0, tokens) else { return };
+        let Request { tokens, ref flow, .. } = self.requests[request];
+        let first_token = flow.first_token;
+        let Some(sequence) = self.take_blocks(index, request, first_token, tokens) else { return };
         let (now, lease, complete) =
             (self.clock(index), self.allowance(request), self.log.is_some() || !self.one_in(3));
         let max_lease = lease + Duration::from_secs(self.rng.u64(..3));
         let given = if complete { sequence.blocks.len() } else { 1 };
         let blocks = sequence.blocks[..given].to_vec().into();
-        let offer =
-            NewOffer { key: name.1, blocks, tokens, fingerprint, lease, max_lease, complete };
+        let Request { flow, fingerprint, .. } = &self.requests[request];
+        let attaches = complete || !flow.attaches_late;
+        let offer = NewOffer {
+            key: name.1,
+            blocks,
+            first_token,
+            tokens,
+            fingerprint: fingerprint.clone(),
+            lease,
+            max_lease,
+            complete,
+            readers: flow.readers(),
+            attachment: if attaches { flow.attachment.clone() } else { Vec::new() },
+            ..NewOffer::default()
+        };
         self.trace(Who::Worker(index), format_args!("offers request {request}: {offer:?}"));
 
         let worker = &mut self.workers[index];
@@ -190,7 +220,11 @@ impl World {
         let needed = tokens.div_ceil(worker.cache.block_tokens).max(given);
         let tail =
             (needed > given).then(|| Blocks::from(offer.sequence.blocks[given..needed].to_vec()));
-        let mark = worker.engine.advance(now, id, Some(tokens), Some(layers), tail.as_ref());
+        let flow = &self.requests[offer.sequence.request].flow;
+        let attaches = flow.attaches_late && (tokens, layers) == (all, LAYERS);
+        let attachment = if attaches { flow.attachment.clone() } else { Vec::new() };
+        let step = Step { tokens: Some(tokens), layers: Some(layers), tail, attachment };
+        let mark = worker.engine.advance(now, id, step);
         let Some(mark) = mark.unwrap() else { return };
         self.compute(index, id, mark);
         let done = if layers == LAYERS { tokens } else { done };
@@ -209,7 +243,8 @@ impl World {
         self.after(delay, Who::Worker(index), move |world| {
             let worker = &mut world.workers[index];
             if let Some(offer) = worker.ledger.offers.get(&id) {
-                let so_far = Sequence { tokens: 0..mark.tokens, ..offer.sequence.clone() };
+                let tokens = offer.sequence.tokens.start..mark.tokens;
+                let so_far = Sequence { tokens, ..offer.sequence.clone() };
                 worker.cache.prefill(&so_far, mark.layers);
             }
             worker.engine.mark_ready(id, mark);
@@ -235,11 +270,14 @@ impl World {
 // Decode.
 impl World {
     fn pull(&mut self, index: usize, request: usize) {
-        let Request { tokens: offered, fickle, .. } = self.requests[request];
+        let Request { tokens: offered, fickle, ref flow, .. } = self.requests[request];
+        let Flow { first_token, named, .. } = *flow;
         let drawn = self.log.is_none();
-        let tokens = (drawn && self.one_in(2)).then(|| self.rng.usize(1..=offered));
+        let tokens =
+            (drawn && self.one_in(2)).then(|| self.rng.usize(first_token.max(1)..=offered));
         let end = tokens.unwrap_or(offered);
-        let skip_tokens = if drawn && self.one_in(4) { self.rng.usize(..=end) } else { 0 };
+        let skip_tokens =
+            if drawn && self.one_in(4) { self.rng.usize(first_token..=end) } else { first_token };
         let Some(sequence) = self.take_blocks(index, request, skip_tokens, end) else { return };
         let right_fingerprint = !(fickle && self.one_in(10));
         let pull = NewPull {
@@ -253,6 +291,9 @@ impl World {
             },
             timeout: self.allowance(request),
             priority: self.rng.i8(-1..=1) * i8::from(drawn),
+            reader: named.then(|| format!("model {}", self.workers[index].seat.model)),
+            offer_wait: if named { self.allowance(request) } else { OFFER_WAIT },
+            ..NewPull::default()
         };
         self.trace(Who::Worker(index), format_args!("pulls request {request}: {pull:?}"));
 
@@ -296,6 +337,27 @@ impl World {
         assert!(*right_fingerprint || stats.bytes == 0, "another prompt's bytes were accepted");
     }
 
+    fn check_flow(&mut self, request: usize, stats: &PullStats) {
+        let Request { flow, tokens, .. } = &self.requests[request];
+        let awaited = stats.sources > 0 && (!flow.attaches_late || stats.tokens == *tokens);
+        assert!(
+            stats.attachment == flow.attachment || (stats.attachment.is_empty() && !awaited),
+            "a pull of request {request} has the wrong attachment"
+        );
+        let seen = [
+            (flow.second_reader.is_some(), "pull by one of two readers"),
+            (flow.endless, "pull of an offer to any number"),
+            (
+                flow.offer_delay > 2 * SECOND && stats.elapsed > OFFER_WAIT,
+                "pull long before its offer",
+            ),
+            (flow.first_token > 0, "pull of a later range"),
+            (flow.attaches_late && !stats.attachment.is_empty(), "attachment with the last step"),
+            (stats.attachment.len() > 100_000, "attachment in several pieces"),
+        ];
+        seen.into_iter().filter(|it| it.0 && stats.bytes > 0).for_each(|it| self.note(it.1));
+    }
+
     fn note_transport(&mut self, stats: &PullStats) {
         let old = self.agents.iter().any(|agent| agent.site.first_release);
         match stats.transport {
@@ -318,6 +380,7 @@ impl World {
                 self.assert_right(index, id, &stats);
                 self.note(format!("pull: {}", stats.path));
                 self.note_transport(&stats);
+                self.check_flow(request, &stats);
                 if let Some(log) = &mut self.log {
                     log.ends.push(*log.ended.insert(self.now));
                 }
@@ -348,6 +411,7 @@ impl World {
                 self.assert_right(worker, id, &stats);
                 self.note("layers arrived early");
             }
+            Event::PullsWait(..) => unreachable!("nothing watches"),
         }
     }
 }

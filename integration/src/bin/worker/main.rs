@@ -169,6 +169,9 @@ impl Worker {
 
     fn offer_options(&mut self, args: OfferArgs) -> OfferOptions {
         let options = OfferOptions::default().fingerprint(args.fingerprint).ready(!args.streamed);
+        let options = options.first_token(args.first_token).attachment(args.attachment);
+        let options = set(options, args.readers, OfferOptions::readers);
+        let options = set(options, args.request_id, OfferOptions::request_id);
         let options = set(options, args.lease, OfferOptions::lease);
         let options = set(options, args.max_lease, OfferOptions::max_lease);
         let options = set(options, args.key.map(Key::new), OfferOptions::key);
@@ -179,6 +182,9 @@ impl Worker {
     fn pull_options(&mut self, args: PullArgs) -> PullOptions {
         let options = PullOptions::default().fingerprint(args.fingerprint);
         let options = options.skip_tokens(args.skip_tokens).priority(args.priority);
+        let options = set(options, args.reader, PullOptions::reader);
+        let options = set(options, args.offer_wait, PullOptions::offer_wait);
+        let options = set(options, args.request_id, PullOptions::request_id);
         let options = set(options, args.tokens, PullOptions::tokens);
         let options = set(options, args.timeout, PullOptions::timeout);
         let options = set(options, args.on_event.then(|| self.gpu().event()), PullOptions::event);
@@ -193,5 +199,6 @@ fn set<O, T>(options: O, value: Option<T>, setter: impl FnMut(O, T) -> O) -> O {
 fn pulled(stats: PullStats) -> Pulled {
     let PullStats { bytes, tokens, layers, sources, elapsed, path, transport, .. } = stats;
     let (path, transport) = (path.to_string(), transport.to_string());
-    Pulled { bytes, tokens, layers, sources, elapsed, path, transport }
+    let attachment = String::from_utf8_lossy(&stats.attachment).into();
+    Pulled { bytes, tokens, layers, sources, elapsed, path, transport, attachment }
 }

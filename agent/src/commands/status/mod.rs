@@ -1,5 +1,8 @@
 //! `kvferry status`: what a running agent holds and moves.
 
+mod table;
+mod transfers;
+
 use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -7,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
 use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
+use self::table::{size, table};
+use self::transfers::Transfers;
 use crate::protocol::negotiation::{StepDown, spell};
 use crate::protocol::{CardStatus, PeerStatus, RailDirection, Status, Traffic};
 use crate::visit::Visit;
@@ -31,6 +35,19 @@ pub struct StatusArgs {
     /// Show it again every second, with rates
     #[arg(long)]
     watch: bool,
+
+    /// Also list each open transfer, with its request's id, its age and its progress
+    #[arg(long)]
+    transfers: bool,
+}
+
+/// The status keeps what a newer agent has added to it.
+#[derive(serde::Serialize)]
+struct Both {
+    #[serde(flatten)]
+    status: serde_json::Value,
+    #[serde(flatten)]
+    transfers: Transfers,
 }
 
 pub fn run(args: StatusArgs) -> Result<()> {
@@ -38,13 +55,23 @@ pub fn run(args: StatusArgs) -> Result<()> {
     let (mut out, mut last) = (io::stdout().lock(), None);
     loop {
         let json = fetch_json(&socket)?;
-        if args.json {
-            writeln!(out, "{json}")?;
-        } else {
-            let status = serde_json::from_str(&json)?;
-            let clear = if args.watch && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
-            writeln!(out, "{clear}{}", render(&status, last.as_ref()))?;
-            last = Some((status, Instant::now()));
+        let list = |status: &Status| -> Result<_> {
+            Ok(Transfers::new(Visit::start(&socket)?.transfers()?, status.address))
+        };
+        match (args.json, args.transfers) {
+            (true, false) => writeln!(out, "{json}")?,
+            (true, true) => {
+                let transfers = list(&serde_json::from_str(&json)?)?;
+                let both = Both { status: serde_json::from_str(&json)?, transfers };
+                writeln!(out, "{}", serde_json::to_string(&both)?)?;
+            }
+            (false, transfers) => {
+                let status = serde_json::from_str(&json)?;
+                let transfers = if transfers { list(&status)?.render() } else { String::new() };
+                let clear = if args.watch && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+                writeln!(out, "{clear}{}{transfers}", render(&status, last.as_ref()))?;
+                last = Some((status, Instant::now()));
+            }
         }
         if !args.watch {
             return Ok(());
@@ -59,7 +86,6 @@ pub fn fetch_json(socket: &Path) -> Result<String> {
 }
 
 fn render(status: &Status, last: Option<&(Status, Instant)>) -> String {
-    let size = |bytes| ByteSize(bytes).display().si().to_string();
     let moved = |of: &dyn Fn(&Status) -> u64| {
         let rate = last.map(|(before, then)| {
             let rate = of(status).saturating_sub(of(before)) as f64 / then.elapsed().as_secs_f64();
@@ -160,14 +186,4 @@ fn rail_rows(peer: &PeerStatus) -> Vec<Vec<String>> {
 /// The reason can be a peer's words.
 fn step_down(who: &str, StepDown { from, why }: &StepDown) -> String {
     format!("{who} has stepped down from {from}: {}\n", why.replace(char::is_control, " "))
-}
-
-fn table(header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {
-    if rows.len() == 0 {
-        return format!("\nno {}s\n", header[0]);
-    }
-    format!(
-        "\n{}\n",
-        Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
-    )
 }

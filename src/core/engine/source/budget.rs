@@ -9,8 +9,8 @@ use crate::geometry::{Part, Want};
 use crate::limits::SERVED_BYTES;
 use crate::wire::leg::Request;
 
-/// A leg's entries in the engine's tables.
-const LEG_BYTES: usize = 512;
+/// A leg's entries in the engine's tables, and the names in its rider.
+const LEG_BYTES: usize = 2048;
 /// No less than a group's description takes, with its planes and its tag.
 const SPEC_BYTES: usize = 512;
 
@@ -35,15 +35,24 @@ impl Budget {
             + request.specs.len() * SPEC_BYTES
             + request.wants.len() * size_of::<Want>()
             + parts * (size_of::<Part>() + size_of::<usize>());
+        let mut charge = Charge { spent: self.0.clone(), bytes: 0 };
+        charge.add(bytes)?;
+        Ok(charge)
+    }
+}
+
+impl Charge {
+    pub fn add(&mut self, bytes: usize) -> Result<()> {
         ensure!(
-            self.0.load(Relaxed) + bytes <= SERVED_BYTES,
+            self.spent.load(Relaxed) + bytes <= SERVED_BYTES,
             Limit,
             "the pulls that are open at the offering worker take {} MiB to describe, which is its \
              limit; retry when some have ended",
             SERVED_BYTES >> 20
         );
-        self.0.fetch_add(bytes, Relaxed);
-        Ok(Charge { spent: self.0.clone(), bytes })
+        self.spent.fetch_add(bytes, Relaxed);
+        self.bytes += bytes;
+        Ok(())
     }
 }
 

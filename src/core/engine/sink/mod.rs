@@ -1,14 +1,24 @@
 //! The pulling side: every pull of a client, and how each ends.
 
+mod attachment;
+mod plan;
+mod pull;
+mod stats;
+mod words;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+pub use self::plan::NewPull;
+use self::pull::{Leg, Pull};
+pub use self::stats::{Path, PullStats};
 use super::job::{Job, Scatter};
-use super::pull::{Leg, NewPull, Pull};
+use super::journal::Described;
 use super::{Event, Output, Pool, PullId, check_transfer};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::wire::leg::Payload;
 use crate::wire::local::{Chunk, Slot, ToAgent, Transport, Welcome};
+use crate::wire::transfer::Outcome;
 use crate::wire::{LegId, PoolId};
 
 #[derive(Debug, Default)]
@@ -20,6 +30,10 @@ pub(super) struct Sink {
     legs: BTreeMap<LegId, PullId>,
     deadlines: BTreeSet<(Instant, PullId)>,
     held_blocks: usize,
+    /// The pulls that have long attachments to fetch, by source pool and arrival. Only the first of each
+    /// pool does, since those bytes go on connections that cut off a peer with too much unsent.
+    turns: BTreeMap<(PoolId, u64), PullId>,
+    last_turn: u64,
 }
 
 impl Sink {
@@ -39,7 +53,11 @@ impl Sink {
         agent: Welcome,
         new: NewPull,
     ) -> Result<PullId> {
-        check_transfer(&new.fingerprint, new.tokens, self.pulls.len())?;
+        check_transfer(
+            new.later_fingerprints.iter().chain([&new.fingerprint]),
+            new.tokens,
+            self.pulls.len(),
+        )?;
         let pull = Pull::new(now, (pool, state), agent, new, || {
             // The golden ratio spreads consecutive legs over all 64 bits.
             self.seed = self.seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -62,7 +80,11 @@ impl Sink {
 
     pub fn reply(&mut self, now: Instant, leg: LegId, reply: &Payload, out: &mut Output) {
         if let Some(&id) = self.legs.get(&leg) {
-            self.step(now, id, out, |pull, out| pull.reply(leg, reply, out));
+            // A piece of an attachment is its leg's last word.
+            if self.pulls[&id].attachment.legs.contains_key(&leg) {
+                self.legs.remove(&leg);
+            }
+            self.step(now, id, out, |pull, out| pull.reply(now, leg, reply, out));
         }
     }
 
@@ -80,7 +102,10 @@ impl Sink {
 
     pub fn fail_leg(&mut self, now: Instant, leg: LegId, error: Error, out: &mut Output) {
         if let Some(&id) = self.legs.get(&leg) {
-            self.end(now, id, error, out);
+            self.step(now, id, out, |pull, _| {
+                pull.blamed = Some(leg);
+                Err(error)
+            });
         }
     }
 
@@ -104,6 +129,7 @@ impl Sink {
     ) -> Option<Job> {
         let (id, mut job) = (*self.legs.get(&leg)?, None);
         self.step(now, id, out, |pull, _| {
+            pull.timeline.first_bytes.get_or_insert(now);
             job = pull.scatter((id, leg), slot, chunk)?;
             Ok(())
         });
@@ -177,6 +203,38 @@ impl Sink {
         }
     }
 
+    pub fn transfers(&self, now: Instant) -> impl Iterator<Item = Described<'_>> {
+        self.pulls.values().map(move |pull| -> Described<'_> {
+            (pull.timeline.began, Box::new(move || pull.describe(now)))
+        })
+    }
+
+    /// Opens the legs that the pull's attachment needs now. Returns a pull whose turn has thereby come.
+    fn fetch(&mut self, id: PullId, out: &mut Output) -> Option<PullId> {
+        let pull = self.pulls.get_mut(&id)?;
+        let first = |turns: &BTreeMap<_, PullId>, pool| {
+            turns.range((pool, 0)..=(pool, u64::MAX)).next().map(|(_, id)| *id)
+        };
+        if !pull.gate.is_open() || pull.attachment.is_whole() {
+            let turn = pull.turn.take()?;
+            self.turns.remove(&turn);
+            return first(&self.turns, turn.0);
+        }
+        if let Some(ticket) = pull.attachment.long_from().filter(|_| pull.turn.is_none()) {
+            self.last_turn += 1;
+            let turn = (pull.plan.call.tickets[ticket].address.pool, self.last_turn);
+            self.turns.insert(*pull.turn.insert(turn), id);
+        }
+        let long = pull.turn.is_some_and(|(pool, _)| first(&self.turns, pool) == Some(id));
+        for (leg, ticket, fetch) in pull.attachment.ask(long, || self.last_leg.fresh()) {
+            let agent = pull.plan.call.tickets[ticket].address.agent;
+            let open = words::fetch(&pull.plan, ticket, fetch);
+            self.legs.insert(leg, id);
+            out.send(ToAgent::Open { leg, pool: pull.pool, agent, open });
+        }
+        None
+    }
+
     /// Applies `change` to a pull that is still open, and draws the consequences.
     fn step(
         &mut self,
@@ -197,12 +255,25 @@ impl Sink {
                 out.events.push_back(Event::PullAdvanced(id, pull.stats(now)));
             }
         }
-        if let Some(outcome) = pull.gate.settled() {
-            let outcome = outcome.clone().map(|()| pull.stats(now));
+        if let Some(next) = self.fetch(id, out) {
+            self.fetch(next, out);
+        }
+        self.settle(now, id, out);
+    }
+
+    fn settle(&mut self, now: Instant, id: PullId, out: &mut Output) {
+        let Some(pull) = self.pulls.get_mut(&id) else { return };
+        if let Some(outcome) = pull.gate.settled().cloned() {
+            out.journal.now = Some(now);
+            let told = outcome.clone().map_or_else(Outcome::Failed, |()| Outcome::Done);
+            out.record(&pull.timeline, told, |now| pull.describe(now));
+            let stats = pull.stats(now);
+            let attachment = std::mem::take(&mut pull.attachment.bytes);
+            let outcome = outcome.map(|()| PullStats { attachment, ..stats });
             let took = outcome.as_ref().map(|stats| stats.elapsed).map_err(Error::kind);
             out.send(ToAgent::PullEnded(took));
             out.events.push_back(Event::PullEnded(id, outcome));
-            for leg in pull.legs.keys() {
+            for leg in pull.legs.keys().chain(pull.attachment.legs.keys()) {
                 self.legs.remove(leg);
             }
             self.held_blocks -= pull.sequence.entries();
@@ -214,12 +285,13 @@ impl Sink {
 /// A pull that failed releases nothing, so that it can be retried.
 fn close(pull: &mut Pull, outcome: Result<()>, out: &mut Output) {
     let failure = outcome.as_ref().err().map(Error::kind);
-    tracing::debug!(request = %pull.tickets[0].key.request(), ?failure, "pull ended");
-    for (&leg, _) in pull.legs.iter().filter(|(_, leg)| leg.was_sent()) {
+    tracing::debug!(request = %pull.plan.call.tickets[0].key.request(), ?failure, "pull ended");
+    let sent = pull.legs.iter().filter(|(_, leg)| leg.was_sent()).map(|(id, _)| id);
+    for &leg in sent.chain(pull.attachment.legs.keys()) {
         out.send(ToAgent::Close { leg });
     }
     if matches!(failure, None | Some(ErrorKind::Cancelled)) {
-        pull.release(out);
+        pull.release(failure.is_some(), out);
     }
     pull.gate.close(outcome);
 }

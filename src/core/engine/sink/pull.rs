@@ -1,19 +1,25 @@
 //! One pull: its legs, and which of its bytes are in place.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::time::{Duration, Instant};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Instant;
 
 use rangemap::RangeSet;
 
-use super::job::{self, Job, Purpose, Scatter, Sequence};
-use super::{Gate, Output, Pool, PullId, check_duration};
+use super::attachment::Attachment;
+use super::plan::{NewPull, Plan, Portion};
+use super::stats::{Path, PullStats};
+use super::words;
+use crate::engine::job::{self, Job, Purpose, Scatter, Sequence};
+use crate::engine::journal::Timeline;
+use crate::engine::{Gate, Output, Pool, PullId};
 use crate::error::{ErrorKind, Result, ensure};
-use crate::geometry::{self, Blocks, Part, Want, Whereabouts};
+use crate::geometry::{self, Part, Passage, Seat, Stretch};
 use crate::limits;
-use crate::wire::leg::{Contents, News, Payload, Question, Reply, Request};
+use crate::wire::leg::{Acceptance, Contents, Payload, Question, Reply, Seal};
 use crate::wire::local::{Chunk, Open, PathPolicy, Run, Slot, ToAgent, Transport, Welcome};
-use crate::wire::ticket::{Ticket, digest};
+use crate::wire::ticket::Ticket;
+use crate::wire::transfer::{Label, Side, Transfer};
 use crate::wire::{LegId, PoolId};
 
 /// The mean run at which reading in place beats two copies: a card needs about a microsecond for
@@ -23,84 +29,34 @@ const DIRECT_RUN_BYTES: usize = 32 << 10;
 /// Bounds the runs of a leg that is forced onto the direct path.
 const DIRECT_RUNS: usize = 1 << 20;
 
-/// How a pull's bytes travelled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Path {
-    /// Gathered by the offering worker, moved, and scattered by the pulling one.
-    Staged,
-    /// Read over RDMA straight into the blocks, from at least one source.
-    Direct,
-    /// From workers of the same agent only, with no network.
-    Local,
-}
-
-impl fmt::Display for Path {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Staged => "staged",
-            Self::Direct => "direct",
-            Self::Local => "local",
-        })
-    }
-}
-
-/// What a pull has moved.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PullStats {
-    /// Bytes written to the pool.
-    pub bytes: u64,
-    /// The sequence's length, the skipped prefix included.
-    pub tokens: usize,
-    /// How many of the pool's first layers are in place.
-    pub layers: usize,
-    /// How many of the tickets were needed.
-    pub sources: usize,
-    /// The time since the `pull` call.
-    pub elapsed: Duration,
-    /// How the bytes travelled.
-    pub path: Path,
-    /// What carried the bytes, or the slowest of them if the sources differ. A [`Path::Local`] pull
-    /// needed none, and gives the one that its agent prefers.
-    pub transport: Transport,
-}
-
-#[derive(Clone, Debug)]
-pub struct NewPull {
-    pub tickets: Vec<Ticket>,
-    pub blocks: Blocks,
-    pub tokens: Option<usize>,
-    pub skip_tokens: usize,
-    pub fingerprint: Vec<u8>,
-    pub timeout: Duration,
-    pub priority: i8,
-}
-
 #[derive(Debug)]
 pub(super) struct Pull {
     pub pool: PoolId,
-    pub tickets: Vec<Ticket>,
+    pub plan: Plan,
     pub sequence: Sequence,
     pub deadline: Instant,
     pub legs: BTreeMap<LegId, Leg>,
+    pub attachment: Attachment,
+    /// Its place among the pulls that fetch long attachments from one pool.
+    pub turn: Option<(PoolId, u64)>,
     pub gate: Gate<Result<()>>,
-    fingerprint: Vec<u8>,
+    pub timeline: Timeline,
+    /// The leg that has failed it.
+    pub blamed: Option<LegId>,
     agent: Welcome,
-    began: Instant,
-    skip_tokens: usize,
     tokens: Option<usize>,
     /// The bytes that each layer still lacks. Empty until every source has accepted.
     missing: Vec<usize>,
     bytes: usize,
+    /// What the offering side calls the request.
+    their_label: Label,
 }
 
 #[derive(Debug)]
-pub(super) struct Leg {
+pub(crate) struct Leg {
     /// What carries it. An agent that does not say has only one transport.
     pub transport: Transport,
-    ticket: usize,
-    wants: Vec<Want>,
+    portion: Portion,
     seed: u64,
     eager: bool,
     state: State,
@@ -110,11 +66,7 @@ pub(super) struct Leg {
 enum State {
     Unsent(Open),
     Asked,
-    Accepted {
-        offered_tokens: usize,
-        on_device: bool,
-        direct: Option<Whereabouts>,
-    },
+    Accepted(Acceptance),
     /// `claimed` has the tokens of each part that some slot has brought.
     Staged {
         parts: Vec<Part>,
@@ -154,76 +106,46 @@ impl Pull {
         new: NewPull,
         mut next_leg: impl FnMut() -> (LegId, u64),
     ) -> Result<Self> {
-        let NewPull { tickets, blocks, tokens, skip_tokens, fingerprint, timeout, priority } = new;
-        let layout = &pool.layout;
-        check_duration("timeout", timeout)?;
-        if let Some(layer) = layout.read_only {
-            let why = format!("layer {layer} of this pool is read-only, so a pull cannot write it");
-            return Err(ErrorKind::InvalidLayout.because(why));
-        }
-        blocks.check(layout)?;
-        if let Some(tokens) = tokens {
-            ensure!(
-                skip_tokens <= tokens,
-                InvalidArgument,
-                "skip_tokens is {skip_tokens}, past the {tokens} tokens of the pull"
-            );
-            blocks.check_destination(layout, skip_tokens..tokens)?;
-        }
-        let shards: Vec<_> = tickets.iter().map(|ticket| &ticket.address.shard).collect();
-        let mut routes: Vec<_> =
-            geometry::route(layout, &blocks, &shards)?.into_iter().enumerate().collect();
-        routes.retain(|(_, wants)| !wants.is_empty() && tokens != Some(skip_tokens));
-
+        let mut plan = Plan::new(&pool.layout, new)?;
+        let portions = plan.portions(&pool.layout)?;
+        let blocks = std::mem::replace(&mut plan.call.blocks, [].into());
         // With several sources nothing may be written until all have accepted.
-        let alone = routes.len() == 1;
-        let legs = routes.into_iter().map(|(ticket, wants)| {
-            let (Ticket { address, key }, (id, seed)) = (&tickets[ticket], next_leg());
-            let direct = pool.direct && address.agent != agent.address;
-            let request = Request {
-                key: *key,
-                fingerprint: fingerprint.clone(),
-                skip_tokens,
-                tokens,
-                specs: layout.groups.iter().map(|group| group.spec.clone()).collect(),
-                wants,
-                on_device: layout.device.is_some(),
-                direct,
-                seed,
-            };
+        let alone = portions.len() == 1;
+        let legs = portions.into_iter().map(|portion| {
+            let ((id, seed), source) = (next_leg(), &plan.call.tickets[portion.ticket].address);
+            let direct = pool.direct && source.agent != agent.address;
             let eager = alone && !direct;
-            let open = Open {
-                source: address.pool,
-                id: key.request(),
-                priority,
-                eager,
-                direct,
-                request: Payload::new(&request),
-            };
-            let (transport, state) = (agent.transport, State::Unsent(open));
-            (id, Leg { transport, ticket, wants: request.wants, seed, eager, state })
+            let open = words::open(&plan, &pool.layout, &portion, agent.address, (seed, direct));
+            let (transport, state) = (agent.transport, State::Unsent(Open { eager, ..open }));
+            (id, Leg { transport, portion, seed, eager, state })
         });
         Ok(Self {
             pool: id,
             legs: legs.collect(),
-            tickets,
+            attachment: Attachment::default(),
+            turn: None,
             sequence: Sequence::new(pool.layout, blocks),
-            deadline: now + timeout,
+            deadline: now + plan.call.timeout,
             gate: Gate::new(),
-            fingerprint,
+            timeline: Timeline::new(now),
+            blamed: None,
             agent,
-            began: now,
-            skip_tokens,
-            tokens,
+            tokens: plan.call.tokens,
+            plan,
             missing: Vec::new(),
             bytes: 0,
+            their_label: Label::default(),
         })
+    }
+
+    fn ticket(&self, leg: &Leg) -> &Ticket {
+        &self.plan.call.tickets[leg.portion.ticket]
     }
 
     pub fn start(&mut self, out: &mut Output) {
         for (&id, leg) in self.legs.iter_mut().filter(|(_, leg)| !leg.was_sent()) {
             if let State::Unsent(open) = std::mem::replace(&mut leg.state, State::Asked) {
-                let agent = self.tickets[leg.ticket].address.agent;
+                let agent = self.plan.call.tickets[leg.portion.ticket].address.agent;
                 out.send(ToAgent::Open { leg: id, pool: self.pool, agent, open });
             }
         }
@@ -232,54 +154,119 @@ impl Pull {
         }
     }
 
-    pub fn reply(&mut self, id: LegId, reply: &Payload, out: &mut Output) -> Result<()> {
-        let Some(leg) = self.legs.get_mut(&id) else { return Ok(()) };
-        match (reply.read()?, &mut leg.state) {
-            (Reply::Accept { offered_tokens, on_device, direct }, State::Asked) => {
-                leg.state = State::Accepted { offered_tokens, on_device, direct };
-                self.begin(out)
+    pub fn reply(
+        &mut self,
+        now: Instant,
+        id: LegId,
+        reply: &Payload,
+        out: &mut Output,
+    ) -> Result<()> {
+        let reply = match reply.read()? {
+            Reply::Accept { offered_tokens, on_device, direct } => {
+                let (offer, attachment, request_id) = (0, Some(Seal::default()), None);
+                Reply::Accepted(Acceptance {
+                    offered_tokens,
+                    on_device,
+                    direct,
+                    offer,
+                    attachment,
+                    request_id,
+                })
             }
-            (Reply::Confirmed, State::Direct { parts, reads: 0 }) => {
+            reply => reply,
+        };
+        match (reply, self.legs.get_mut(&id).map(|leg| &mut leg.state)) {
+            (Reply::Accepted(mut acceptance), Some(state @ State::Asked)) => {
+                let request_id = acceptance.request_id.take();
+                self.their_label.request_id = self.their_label.request_id.take().or(request_id);
+                *state = State::Accepted(acceptance);
+                ensure!(
+                    self.their_label.check().is_ok(),
+                    Protocol,
+                    "an offer's request_id is too long"
+                );
+                self.begin(now, out)
+            }
+            (Reply::Confirmed, Some(State::Direct { parts, reads: 0 })) => {
                 let layers: Vec<_> =
                     parts.drain(..).map(|part| (part.layer, part.tile.bytes())).collect();
                 self.count(&layers);
                 Ok(())
             }
+            (Reply::Piece { attachment, bytes }, None) => {
+                out.send(ToAgent::Close { leg: id });
+                self.attachment.take(id, attachment, bytes)
+            }
             _ => Err(ErrorKind::Protocol.because("the offering worker replied out of turn")),
         }
     }
 
-    /// Sets every leg moving, once all have been accepted.
-    fn begin(&mut self, out: &mut Output) -> Result<()> {
-        let offered = self.legs.values().map(|leg| match leg.state {
-            State::Accepted { offered_tokens, .. } => Some(offered_tokens),
-            _ => None,
-        });
-        let Some(offered) = offered.collect::<Option<Vec<_>>>() else { return Ok(()) };
-        let tokens = self.tokens.unwrap_or(offered[0]);
+    /// The sequence's length, once every leg's offer is known to fit.
+    fn length(&self, accepted: &[(&Leg, &Acceptance)]) -> Result<usize> {
+        let last = accepted.iter().filter(|(leg, _)| leg.portion.handover.is_none());
+        let offered: Vec<_> = last.map(|(_, acceptance)| acceptance.offered_tokens).collect();
         ensure!(
             offered.iter().all(|&other| other == offered[0]),
             TokenMismatch,
             "the tickets' offers differ in length, {offered:?}: they belong to different requests"
         );
+        let tokens = self.tokens.unwrap_or(offered[0]);
+        let fits = |(leg, it): &(&Leg, &Acceptance)| {
+            (leg.portion.first_token..=limits::TOKENS).contains(&tokens)
+                && it.offered_tokens <= limits::TOKENS
+                && leg.portion.handover.is_none_or(|end| end == it.offered_tokens)
+        };
         ensure!(
-            (self.skip_tokens..=limits::TOKENS).contains(&tokens),
+            accepted.iter().all(fits),
             Protocol,
             "the offering worker accepted with {tokens} tokens"
         );
-        let Sequence { layout, blocks, .. } = &self.sequence;
-        if self.tokens.replace(tokens).is_none() {
-            blocks.check_destination(layout, self.skip_tokens..tokens)?;
+        Ok(tokens)
+    }
+
+    /// Sets every leg moving, once all have been accepted.
+    fn begin(&mut self, now: Instant, out: &mut Output) -> Result<()> {
+        let accepted = self.legs.values().map(|leg| match &leg.state {
+            State::Accepted(acceptance) => Some((leg, acceptance)),
+            _ => None,
+        });
+        let Some(mut accepted) = accepted.collect::<Option<Vec<_>>>() else { return Ok(()) };
+        let (tokens, Sequence { layout, blocks }) = (self.length(&accepted)?, &self.sequence);
+        if self.tokens.is_none() {
+            blocks.check_destination(
+                layout,
+                &self.plan.wanted,
+                self.plan.call.skip_tokens..tokens,
+            )?;
         }
-        let plans = self
-            .legs
-            .values()
-            .map(|leg| geometry::parts(layout, &leg.wants, self.skip_tokens..tokens));
+        let plans = accepted.iter().map(|(leg, acceptance)| {
+            let (Portion { wants, first_token, handover, .. }, source) =
+                (&leg.portion, &self.ticket(leg).address);
+            let (context, rank) = (source.context, source.shard.tp_rank);
+            let passage = Passage {
+                stretch: Stretch { tokens: *first_token..handover.unwrap_or(tokens), end: tokens },
+                own: layout.seat(tokens),
+                other: Seat { context, rank, tokens: acceptance.offered_tokens },
+            };
+            geometry::parts(layout, wants, &passage, |_| Ok(()))
+        });
         let plans = plans.collect::<Result<Vec<_>>>()?;
 
+        // The attachment is that of the offer which is furthest along in the sequence and the model.
+        accepted.sort_by_key(|(leg, _)| {
+            let Ticket { address, first_token, .. } = self.ticket(leg);
+            (Reverse((*first_token, address.shard.layers.end)), address.shard.tp_rank)
+        });
+        for (leg, acceptance) in accepted {
+            self.attachment.expect(leg.portion.ticket, acceptance.offer, acceptance.attachment)?;
+        }
+
+        (self.tokens, self.timeline.met) = (Some(tokens), Some(now));
         self.missing = vec![0; layout.layers.len()];
         for ((&id, leg), parts) in self.legs.iter_mut().zip(plans) {
-            let State::Accepted { on_device, direct, .. } = &leg.state else { continue };
+            let State::Accepted(Acceptance { on_device, direct, .. }) = &leg.state else {
+                continue;
+            };
             parts.iter().for_each(|part| self.missing[part.layer] += part.tile.bytes());
             let most = match self.agent.path {
                 PathPolicy::Direct => DIRECT_RUNS,
@@ -290,7 +277,10 @@ impl Pull {
                 .filter(|_| !matches!(leg.transport, Transport::Tls | Transport::Plain))
                 .and_then(|source| geometry::runs(layout, &parts, blocks, source, most));
             leg.state = match runs.filter(|runs| !runs.is_empty()) {
-                Some(runs) => State::Direct { parts, reads: read(id, &runs, &mut self.gate, out) },
+                Some(runs) => {
+                    self.timeline.first_bytes = Some(now);
+                    State::Direct { parts, reads: read(id, &runs, &mut self.gate, out) }
+                }
                 None => {
                     if !leg.eager {
                         out.send(ToAgent::Start { leg: id });
@@ -333,7 +323,7 @@ impl Pull {
             return Err(ErrorKind::Protocol.because("a slot arrived out of turn"));
         };
         let Contents { spans, checksum: expected } = chunk.contents.read()?;
-        let (tiles, len) = geometry::tiles(parts, &spans)?;
+        let (mut tiles, len) = geometry::tiles(parts, &spans)?;
         ensure!(
             len == chunk.len && len > 0,
             Protocol,
@@ -353,7 +343,7 @@ impl Pull {
             spans.iter().zip(&tiles).map(|(span, tile)| (parts[span.part].layer, tile.bytes()));
         let purpose = Purpose::Scatter(Scatter { pull, layers: layers.collect(), expected });
         let checksum = job::checksum(*seed, *either_on_device, &spans);
-        let sequence = self.sequence.clone();
+        let sequence = self.sequence.locate(parts, &spans, &mut tiles);
         Ok(self.gate.enter().then_some(Job {
             slot,
             len,
@@ -373,25 +363,43 @@ impl Pull {
         }
     }
 
-    /// Tells every source that this rank is done. One that has not accepted a leg compares the
-    /// fingerprints now, so that a stray ticket ends no other request's offer.
-    pub fn release(&self, out: &mut Output) {
-        let rank = &self.sequence.layout.shard;
+    /// Tells every source that this rank is done.
+    pub fn release(&self, cancelled: bool, out: &mut Output) {
         let accepted = self.legs.values().filter(|leg| leg.was_sent() && !leg.awaits_reply());
-        let checked: BTreeSet<_> = accepted.map(|leg| leg.ticket).collect();
-        for index in (0..self.tickets.len()).filter(|index| !checked.contains(index)) {
-            let news = News::Expect { rank: rank.clone(), fingerprint: digest(&self.fingerprint) };
-            out.notify(&self.tickets[index..=index], &news);
-        }
-        out.notify(&self.tickets, &News::Release(rank.clone()));
+        let checked = accepted.map(|leg| leg.portion.ticket).collect();
+        words::release(&self.plan, &self.sequence.layout.shard, &checked, cancelled, out);
     }
 
+    /// The last layer counts only with the attachment, so that a caller who has it has everything.
     pub fn layers_in_place(&self) -> usize {
-        self.missing.iter().take_while(|&&bytes| bytes == 0).count()
+        let most = self.missing.len().saturating_sub(usize::from(!self.attachment.is_whole()));
+        self.missing[..most].iter().take_while(|&&bytes| bytes == 0).count()
+    }
+
+    pub fn describe(&self, now: Instant) -> Transfer {
+        let NewPull { tickets, label, reader, .. } = &self.plan.call;
+        let silent = || self.legs.values().find(|leg| leg.awaits_reply());
+        let leg = self.blamed.and_then(|id| self.legs.get(&id)).or_else(silent);
+        let leg = leg.or_else(|| self.legs.values().next());
+        let ticket = leg.map_or(&tickets[0], |leg| self.ticket(leg));
+        let (label, peer_request_id) = label.beside(&self.their_label);
+        let total = self.bytes + self.missing.iter().sum::<usize>();
+        Transfer {
+            side: Side::Pull,
+            key: ticket.key.request(),
+            label,
+            peer_request_id,
+            reader: reader.clone(),
+            peer: Some(ticket.address.agent),
+            transport: leg.map(|leg| leg.transport),
+            bytes: self.bytes as u64,
+            total_bytes: (!self.missing.is_empty()).then_some(total as u64),
+            times: self.timeline.times(now),
+        }
     }
 
     pub fn stats(&self, now: Instant) -> PullStats {
-        let is_local = |leg: &Leg| self.tickets[leg.ticket].address.agent == self.agent.address;
+        let is_local = |leg: &Leg| self.ticket(leg).address.agent == self.agent.address;
         let path = if self.legs.values().any(|leg| matches!(leg.state, State::Direct { .. })) {
             Path::Direct
         } else if !self.legs.is_empty() && self.legs.values().all(is_local) {
@@ -412,9 +420,10 @@ impl Pull {
             tokens: self.tokens.unwrap_or_default(),
             layers: self.layers_in_place(),
             sources: self.legs.len(),
-            elapsed: now.saturating_duration_since(self.began),
+            elapsed: now.saturating_duration_since(self.timeline.began),
             path,
             transport: remote.max_by_key(slowness).unwrap_or(self.agent.transport),
+            attachment: Vec::new(),
         }
     }
 }
