@@ -47,7 +47,7 @@ pub struct Args {
     )]
     scenario: Vec<Scenario>,
 
-    /// How bytes move; further transports run beside the first in workloads, sweep and agent-cpu
+    /// How bytes move; further transports run beside the first in workloads, sweep, rendezvous and agent-cpu
     #[arg(
         long,
         env = "KVFERRY_TRANSPORT",

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::shape::{Job, Run};
+use crate::shape::{Job, Run, Shape};
 
 /// For the one process at each site that starts its agents and watches its other processes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -70,7 +70,18 @@ pub enum ToWorker {
     },
     /// Starts a pull, and answers once its first layer has arrived.
     Start(Job),
-    /// Whether that pull is still running.
+    /// Answers with the address of this shape's pool.
+    Address(Shape),
+    /// Starts pulls whose offers the pool at `address` has yet to make.
+    PullEarly {
+        address: String,
+        jobs: Vec<Job>,
+    },
+    /// Answers once each job's pull has come.
+    AwaitPulls(Vec<Job>),
+    /// Offers to such a pull, and answers with the time of the call.
+    OfferLate(Job),
+    /// Whether the last pull that was started is still running.
     IsRunning,
     /// Waits until that pull has its first `layers`.
     Reach {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use kvferry::{Advance, Client, Offer, OfferOptions, Pool, Pull, PullOptions};
+use kvferry::{Advance, Client, Key, Offer, OfferOptions, Pool, Pull, PullOptions};
 use serde_json::Value;
 
 use super::echo::LoadTls;
@@ -57,6 +57,34 @@ impl Worker {
                 pull.wait_layers_blocking(1, None)?;
                 self.started.push(pull);
                 answer(())
+            }
+            ToWorker::Address(shape) => answer(self.pool(shape)?.address()?.to_string()),
+            ToWorker::PullEarly { address, jobs } => {
+                let address = address.parse()?;
+                for job in jobs {
+                    let ticket = kvferry::ticket(&address, &key(&job)?);
+                    let options = PullOptions::default().fingerprint(job.seed.to_le_bytes());
+                    let pull = self.pool(job.sink)?.pull(
+                        [ticket],
+                        &job.into,
+                        options.offer_wait(PATIENCE),
+                    )?;
+                    self.started.push(pull);
+                }
+                answer(())
+            }
+            ToWorker::AwaitPulls(jobs) => {
+                for job in jobs {
+                    self.pool(job.source)?.wait_for_pull_blocking(&key(&job)?, Some(PATIENCE))?;
+                }
+                answer(())
+            }
+            ToWorker::OfferLate(job) => {
+                let options = OfferOptions::default().fingerprint(job.seed.to_le_bytes());
+                let (pool, options, began) =
+                    (self.pool(job.source)?, options.key(key(&job)?), now());
+                self.offers.push(pool.offer(&job.from, job.tokens(), options)?);
+                answer(began)
             }
             ToWorker::IsRunning => {
                 answer(self.started.last().is_some_and(|pull| pull.ended().is_none()))
@@ -177,4 +205,9 @@ impl Worker {
             }
         }
     }
+}
+
+/// The jobs of one workload start in different blocks.
+fn key(job: &Job) -> Result<Key> {
+    Ok(Key::derive([job.seed.to_le_bytes(); 2].concat(), job.from[0].to_le_bytes())?)
 }

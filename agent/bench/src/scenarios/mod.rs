@@ -6,6 +6,7 @@ mod faults;
 mod interference;
 mod load;
 mod overheads;
+mod rendezvous;
 mod resident;
 mod shapes;
 mod slots;
@@ -37,6 +38,8 @@ pub enum Scenario {
     Idle,
     /// A one-page pull, against the round trip of a bare QUIC connection
     Latency,
+    /// 10,000 pulls that wait for their offers: their cost, and how soon one moves once it is offered
+    Rendezvous,
     /// 1,000 pulls from 32 peers against one large pull, and ten times the tokens
     FanIn,
     /// A 1 MB pull behind a 4 GB one, against its time alone
@@ -66,6 +69,7 @@ impl Scenario {
             Self::Stages => ("stages", Some(stages::stages)),
             Self::Idle => ("idle", Some(overheads::idle)),
             Self::Latency => ("latency", Some(overheads::latency)),
+            Self::Rendezvous => ("rendezvous", Some(rendezvous::rendezvous)),
             Self::FanIn => ("fan-in", Some(load::fan_in)),
             Self::Fairness => ("fairness", Some(load::fairness)),
             Self::Faults => ("faults", Some(faults::faults)),
