@@ -1,11 +1,12 @@
 //! Prefill and decode workers for a small Llama model, with a paged KV cache that kvferry moves.
 //!
-//! All use of kvferry is in `prefill`, `decode`, `memory` and `Cache::register`.
+//! All use of kvferry is in `prefill`, `decode`, `converse`, `memory` and `Cache::register`.
 
 mod answer;
 mod cache;
 mod compare;
 mod config;
+mod converse;
 mod decode;
 mod memory;
 mod messages;
@@ -35,6 +36,8 @@ enum Command {
     Decode(decode::Decode),
     /// Prefill and decode in this one process, and print the answers
     Single(single::Single),
+    /// Read steps of one conversation from standard input, pulling the KV that other workers have added
+    Converse(converse::Converse),
     /// Show the answers of `decode`, and fail unless their tokens are those of `single`
     Compare(compare::Compare),
     /// Say which rings carried the cache, from the status of the two agents
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Prefill(command) => ("prefill", command.run()),
         Command::Decode(command) => ("decode", command.run()),
         Command::Single(command) => ("single", command.run()),
+        Command::Converse(command) => ("converse", command.run()),
         Command::Compare(command) => ("compare", command.run()),
         Command::Rings(command) => ("rings", command.run()),
     };

@@ -1,5 +1,6 @@
 //! SmolLM2 gives the same tokens whether its KV cache stays in one process or moves between two.
 
+mod conversation;
 mod runs;
 
 use std::fs;

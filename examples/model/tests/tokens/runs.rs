@@ -13,7 +13,7 @@ const BINARY: &str = env!("CARGO_BIN_EXE_kvferry-model");
 
 /// Chunks of 100 tokens end inside blocks of every size. All runs share them, because floating-point
 /// sums are equal to the last bit only between forward passes of one shape.
-const ENGINE: &str = "--chunk 100 --context 1280";
+pub const ENGINE: &str = "--chunk 100 --context 1280";
 const ANSWER: &str = "--max-tokens 12";
 
 #[derive(Clone, Copy)]
@@ -71,6 +71,12 @@ pub fn model_dir() -> PathBuf {
     dir
 }
 
+/// A worker takes most of a gigabyte and every core, so tests gain nothing from running at once.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// A prefill and a decode worker, each with an agent of its own. The test is their router.
 pub struct Workers {
     pub prefill: Process,
@@ -81,10 +87,7 @@ pub struct Workers {
 
 impl Workers {
     pub fn start(prompts: &[Prompt], prefill_args: &str, decode_args: &str) -> Self {
-        // A worker takes most of a gigabyte and every core, so pairs gain nothing from running at once.
-        static TURN: Mutex<()> = Mutex::new(());
-        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-
+        let turn = take_turn();
         let (node, identity) = (Node::loopback(), Identity::create());
         let agents = [(); 2].map(|()| Agent::start(&node, &identity, "tcp"));
         let [source, sink] = agents.each_ref().map(|agent| quote(&agent.command.socket));
@@ -153,7 +156,7 @@ pub fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
 }
 
-fn start(node: &Node, name: &str, args: &str) -> Process {
+pub fn start(node: &Node, name: &str, args: &str) -> Process {
     let model = quote(model_dir().to_string_lossy());
     Process::start(node, name, &format!("{} {args} --model {model}", quote(BINARY)))
 }
@@ -162,6 +165,6 @@ fn quoted(prompts: &[Prompt]) -> String {
     prompts.iter().map(|prompt| quote(prompt.text())).collect::<Vec<_>>().join(" ")
 }
 
-fn read_lines(output: impl io::Read) -> impl Iterator<Item = Value> {
+pub fn read_lines(output: impl io::Read) -> impl Iterator<Item = Value> {
     BufReader::new(output).lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap())
 }
