@@ -1,0 +1,27 @@
+"""The recipes run, and the manual shows them as they are."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+RECIPES = sorted(
+    set((ROOT / "examples/python/recipes").glob("*.py"))
+    - {ROOT / "examples/python/recipes/cluster.py"}
+)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_a_recipe_runs_and_frees_its_blocks(recipe):
+    assert subprocess.check_output([sys.executable, recipe], text=True).endswith("was released\n")
+
+
+def test_the_manual_shows_each_recipe():
+    manual = (ROOT / "docs/recipes.md").read_text()
+    shown = [block.partition("```")[0] for block in manual.split("```python\n")[1:]]
+    assert len(shown) == len(RECIPES) == 5
+    for code in shown:
+        assert any(textwrap.indent(code, "    ") in recipe.read_text() for recipe in RECIPES), code
