@@ -14,7 +14,7 @@ RUN cargo install --locked --path /src/agent --root /usr/local
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ibverbs-providers libhwloc15 libssl3 \
+    && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libhwloc15 libssl3 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/nixl /opt/nixl
 COPY --from=build /usr/local/bin/kvferry /usr/local/bin/kvferry

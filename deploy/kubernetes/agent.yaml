@@ -1,4 +1,5 @@
 # One agent on each node. Workers mount the host's /run/kvferry, and must run as root, as the agent does.
+# The chart in deploy/helm also has workers that are not root, and a sidecar form: see docs/kubernetes.md.
 # Checked against Kubernetes' schemas. Not run: it has not been applied to a cluster.
 apiVersion: apps/v1
 kind: DaemonSet
@@ -14,8 +15,9 @@ spec:
     spec:
       # Tickets then stay valid addresses across restarts, and RoCE sees the node's interfaces.
       hostNetwork: true
-      # For rings in GPU memory, set these two here and in the workers' pods. Without them, rings are in
-      # pinned host memory.
+      # For rings in GPU memory, set these three, and the last two in the workers' pods as well. Without them,
+      # rings are in pinned host memory. With the GPU Operator's NRI plugin, see docs/kubernetes.md instead.
+      # runtimeClassName: nvidia
       # hostIPC: true
       # hostPID: true
       automountServiceAccountToken: false
@@ -39,7 +41,7 @@ spec:
             - {name: KVFERRY_TRANSPORT, value: auto}
             - {name: KVFERRY_DRAIN_TIMEOUT, value: 30s}
             - {name: KVFERRY_LOG_FORMAT, value: json}
-            # Shows the agent every GPU without taking one from the workers.
+            # Shows the agent every GPU without taking one from the workers, but only under NVIDIA's runtime.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:
             # The nodes' firewall must pass both: UDP for control and quic, and TCP for tls, plain and rdma's rails.
