@@ -12,6 +12,7 @@ use crate::{commands, config, doctor, topology};
 #[derive(Debug, Parser)]
 #[command(name = "kvferry", version)]
 enum Command {
+    Demo(commands::demo::DemoArgs),
     Agent(config::AgentArgs),
     Certs(commands::certs::CertsArgs),
     Status(commands::status::StatusArgs),
@@ -51,6 +52,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Demo(args) => commands::demo::run(args),
         Command::Agent(args) => commands::agent::run(args),
         Command::Certs(args) => commands::certs::run(args),
         Command::Status(args) => commands::status::run(args),

@@ -37,11 +37,15 @@ pub struct Visit {
 
 impl Visit {
     pub fn start(socket: &Path) -> Result<Self> {
-        let stream = UnixStream::connect(socket).with_context(|| {
-            format!(
-                "no agent answers on {}; start one with `kvferry agent`, or name its --socket",
-                socket.display()
-            )
+        let stream = UnixStream::connect(socket).map_err(|cause| {
+            let remedy = match cause.kind() {
+                ErrorKind::PermissionDenied => {
+                    "run this as its user, or as a member of its --socket-group"
+                }
+                _ => "start one with `kvferry agent`, or name its --socket",
+            };
+            anyhow::Error::new(cause)
+                .context(format!("no agent answers on {}; {remedy}", socket.display()))
         })?;
         stream.set_read_timeout(Some(SILENCE))?;
         Ok(Self { socket: socket.into(), stream })

@@ -6,7 +6,6 @@ python transfer.py [quic|tls|plain|tcp|rdma]
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,12 +23,7 @@ def start_agent(stack: ExitStack, socket: Path, identity: Path, transport: str) 
     agent = subprocess.Popen([COMMAND, "agent", "--listen=127.0.0.1:0", *options])
     stack.enter_context(agent)
     stack.callback(agent.terminate)
-    while agent.poll() is None:
-        try:
-            return stack.enter_context(kvferry.Client(socket))
-        except kvferry.AgentUnavailableError:
-            time.sleep(0.05)
-    raise SystemExit("the agent did not start")
+    return stack.enter_context(kvferry.Client(socket, wait=30))
 
 
 def transfer(prefill: kvferry.Client, decode: kvferry.Client) -> None:

@@ -3,5 +3,6 @@
 pub mod agent;
 pub mod bench;
 pub mod certs;
+pub mod demo;
 pub mod plan;
 pub mod status;

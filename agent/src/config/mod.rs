@@ -3,6 +3,7 @@
 //! [`AgentArgs`] declares each setting's name, variable and parser. The file is read through the same
 //! declarations, so the three sources cannot disagree on a spelling.
 
+mod address;
 mod file;
 #[cfg(test)]
 mod tests;
@@ -17,9 +18,8 @@ use ipnet::IpNet;
 use kvferry::Transport;
 use kvferry::storage::PageSize;
 
-pub use self::values::{
-    Advertise, DeviceRingChoice, LogFormat, PathChoice, TransportChoice, socket_addr,
-};
+pub use self::address::{Advertise, socket_addr};
+pub use self::values::{DeviceRingChoice, LogFormat, PathChoice, TransportChoice};
 
 /// Loopback, so that an agent is reachable from other machines only when asked to be.
 const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 7470));
@@ -39,12 +39,16 @@ pub struct AgentArgs {
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// Address for other agents: UDP, and TCP too unless --transport is quic; port 0 picks a free one [default: 127.0.0.1:7470]
-    #[arg(long, env = "KVFERRY_LISTEN", value_name = "IP:PORT", value_parser = values::socket_addr)]
+    /// Let this group's members use the socket too, so that workers need not be the agent's user [default: none]
+    #[arg(long, env = "KVFERRY_SOCKET_GROUP", value_name = "NAME", value_parser = values::group)]
+    pub socket_group: Option<u32>,
+
+    /// Address for other agents, where HOST is an IP address or the name of an interface or a host: UDP, and TCP too unless --transport is quic; port 0 picks a free one [default: 127.0.0.1:7470]
+    #[arg(long, env = "KVFERRY_LISTEN", value_name = "HOST:PORT", value_parser = socket_addr)]
     pub listen: Option<SocketAddr>,
 
     /// Address that tickets tell other agents to dial; required when listening on 0.0.0.0 or ::
-    #[arg(long, env = "KVFERRY_ADVERTISE", value_name = "IP[:PORT]")]
+    #[arg(long, env = "KVFERRY_ADVERTISE", value_name = "HOST[:PORT]")]
     pub advertise: Option<Advertise>,
 
     /// Folder with ca.crt, tls.crt and tls.key, as `kvferry certs` makes it (required)
@@ -98,7 +102,7 @@ pub struct AgentArgs {
     pub ring_pages: Option<PageSize>,
 
     /// TCP address for Prometheus metrics and health checks [default: off]
-    #[arg(long, env = "KVFERRY_METRICS", value_name = "IP:PORT", value_parser = values::socket_addr)]
+    #[arg(long, env = "KVFERRY_METRICS", value_name = "HOST:PORT", value_parser = socket_addr)]
     pub metrics: Option<SocketAddr>,
 
     /// How long open transfers may go on after SIGTERM [default: 30s]
@@ -123,6 +127,8 @@ pub struct AgentArgs {
 pub struct Config {
     /// The Unix socket for local workers.
     pub socket: PathBuf,
+    /// The group that may use it, besides the agent's user.
+    pub socket_group: Option<u32>,
     /// The address that QUIC binds, and TCP too unless `quic` is the only transport. Its port may be 0.
     pub listen: SocketAddr,
     /// What tickets carry in place of the bound address. Always set when `listen` is a wildcard.
@@ -167,6 +173,7 @@ impl Config {
         let file = args.config.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let config = Self {
             socket: args.socket.or(file.socket).unwrap_or_else(kvferry::default_socket_path),
+            socket_group: args.socket_group.or(file.socket_group),
             listen: args.listen.or(file.listen).unwrap_or(DEFAULT_LISTEN),
             advertise: args.advertise.or(file.advertise),
             identity: args.identity.or(file.identity).context(

@@ -52,6 +52,7 @@ fn only_the_identity_is_required_and_nothing_is_exposed_by_default() {
 fn every_setting_means_the_same_as_a_flag_and_as_a_key() {
     let settings = [
         ("socket", "/run/a.sock"),
+        ("socket_group", "4242"),
         ("listen", "[::1]:9"),
         ("advertise", "192.0.2.1"),
         ("identity", "/other"),
@@ -161,7 +162,10 @@ fn a_file_saved_on_windows_reads_the_same() {
 #[test]
 fn a_mistake_in_the_file_is_named_with_its_line() {
     for (line, cause) in [
-        ("alow_peers = []", "line 3: unknown key \"alow_peers\"; the keys are socket, listen"),
+        (
+            "alow_peers = []",
+            "line 3: unknown key \"alow_peers\"; the keys are socket, socket_group, listen",
+        ),
         ("config = 'other.toml'", "line 3: unknown key"),
         ("[agent]\npath = 'auto'", "line 3: unknown section \"agent\""),
         (
@@ -169,14 +173,16 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
             "line 3: invalid value \"udp\" for transport: expected one of auto, rdma, tcp, quic, tls, plain",
         ),
         (
-            "listen = 'localhost:7470'",
-            "line 3: invalid value \"localhost:7470\" for listen: expected IP:PORT",
+            "listen = 'localhost'",
+            "line 3: invalid value \"localhost\" for listen: expected HOST:PORT",
         ),
         ("listen = ['127.0.0.1:1']", "line 3: listen takes text in quotes, not this array"),
         ("metrics = true", "line 3: metrics takes text in quotes"),
         ("socket = ''", "line 3: invalid value \"\" for socket"),
         ("allow_peers = ['10.0.0.0/33']", "line 3: invalid value \"10.0.0.0/33\""),
         ("allow_peers = ''", "line 3: invalid value \"\""),
+        ("listen = '10.0.5:7470'", "\"10.0.5\" is neither an IP address nor"),
+        ("socket_group = 'no such group'", "for socket_group: there is no such group"),
         ("silence = '1s'", "line 3: invalid value \"1s\" for silence: the least is 2s"),
         (
             "drain_timeout = 30",

@@ -1,7 +1,6 @@
 //! The kinds of value that settings take, and how people write them.
 
-use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -10,9 +9,8 @@ use clap::ValueEnum;
 use ipnet::IpNet;
 use kvferry::Transport;
 use kvferry_core::limits::CHANNEL_CONNECTIONS;
+use nix::unistd::Group;
 use serde::{Deserialize, Serialize};
-
-use crate::policy::never_a_peer;
 
 /// Slots start on page boundaries.
 const SLOT_UNIT: u64 = 4 * KIB;
@@ -125,40 +123,14 @@ macro_rules! display_as_typed {
 }
 display_as_typed!(TransportChoice, PathChoice, DeviceRingChoice, LogFormat);
 
-/// The address at which other agents reach this one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Advertise {
-    /// A unicast address.
-    pub ip: IpAddr,
-    /// `None` means the port that the agent is bound to.
-    pub port: Option<u16>,
-}
-
-impl FromStr for Advertise {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-        let (ip, port) = match (text.parse::<SocketAddr>(), bare.parse()) {
-            (Ok(addr), _) => (addr.ip(), Some(addr.port())),
-            (_, Ok(ip)) => (ip, None),
-            _ => return Err("expected IP or IP:PORT, such as 10.0.0.5 or [fd00::5]:7470; host names are not looked up".into()),
-        };
-        if let Some(kind) = never_a_peer(ip) {
-            return Err(format!("other agents cannot dial {kind}; give this node's own address"));
-        }
-        if port == Some(0) {
-            return Err("other agents cannot dial port 0; leave the port out to use the one that the agent binds".into());
-        }
-        Ok(Self { ip, port })
-    }
-}
-
-pub fn socket_addr(text: &str) -> Result<SocketAddr, &'static str> {
-    text.trim()
-        .parse()
-        .map_err(|_| "expected IP:PORT, such as 10.0.0.5:7470 or [fd00::5]:7470; host names are not looked up")
+/// A group's number, also if the system has no name for it, as is usual in a container.
+pub(super) fn group(text: &str) -> Result<u32, String> {
+    let name = text.trim();
+    let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+    // The largest number tells the kernel to leave a file's group alone.
+    named
+        .or(name.parse().ok().filter(|&gid| gid != u32::MAX))
+        .ok_or_else(|| "there is no such group; make it with groupadd, or give its number".into())
 }
 
 pub(super) fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -126,9 +126,14 @@ impl Machine {
     fn huge_pages(&self) -> Finding {
         match (self.free_huge_pages, self.shared_transparent_pages) {
             (0, false) => {
-                let remedy = "only for --ring-pages: reserve some with `sysctl vm.nr_hugepages=N`, or \
+                let remedy = "to use that, reserve some with `sysctl vm.nr_hugepages=N`, or \
                               set /sys/kernel/mm/transparent_hugepage/shmem_enabled to advise";
-                Finding::new(Note, "huge_pages", "rings can have none", remedy)
+                Finding::new(
+                    Note,
+                    "huge_pages",
+                    "none are available, which matters only with --ring-pages",
+                    remedy,
+                )
             }
             (0, true) => Finding::ok("huge_pages", "transparent ones, with --ring-pages thp"),
             (free, _) => Finding::ok("huge_pages", format!("{free} free, for --ring-pages 2MiB")),

@@ -3,6 +3,7 @@
 mod agent;
 mod cards;
 mod gpus;
+mod hidden;
 mod machine;
 
 use std::io::{self, Write};
@@ -25,7 +26,7 @@ const START_WAIT: Duration = Duration::from_secs(5);
 #[derive(Debug, clap::Args)]
 pub struct DoctorArgs {
     /// Also pull a test pattern from this agent, through the local one, check every byte, and show which rails carried it
-    #[arg(long, value_name = "IP:PORT", value_parser = config::socket_addr)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = config::socket_addr)]
     peer: Option<SocketAddr>,
 
     /// The local agent's socket [default: as for `kvferry agent`]
@@ -91,6 +92,7 @@ pub fn run(args: DoctorArgs) -> Result<()> {
     let mut findings = Machine::inspect(running.as_ref().ok()).findings();
     findings.extend(running.iter().filter_map(|running| cards::finding(&running.status)));
     findings.extend(gpus::findings(running.as_ref().ok().map(|running| &running.status)));
+    findings.extend(hidden::findings(running.as_ref().ok().and_then(|running| running.pid)));
     findings.extend(agent::certificates(args.identity.as_deref(), running.as_ref().ok()));
     findings.push(agent::state(&running, args.peer.is_some()));
     let tried = args.peer.zip(running.ok());

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use kvferry_core::wire::local::{PathPolicy, Welcome};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::{LocalSet, spawn_local};
@@ -127,8 +128,9 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
     // The socket comes last, so that its presence says that the agent is ready.
-    let socket = Listener::bind(&config.socket)?;
+    let socket = Listener::bind(&config.socket, config.socket_group)?;
     tracing::info!(%address, %transport, transports = list, devices, socket = ?config.socket, subject, "serving");
+    tell_systemd(NotifyState::Ready);
 
     spawn_local(control.clone().accept(hub.clone()));
     spawn_local(keep_time(hub.clone(), control.clone()));
@@ -136,6 +138,7 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     spawn_local(control.clone().follow_renewals()?);
     let leave = async {
         signalled().await;
+        tell_systemd(NotifyState::Stopping);
         tracing::info!(within = ?config.drain_timeout, "draining; a second signal stops at once");
         tokio::select! {
             biased;
@@ -151,6 +154,13 @@ async fn serve(config: &Config, parts: Parts) -> Result<()> {
     control.close().await;
     hub.endings(Endings::finish);
     Ok(())
+}
+
+/// This does nothing unless systemd has asked to be told.
+fn tell_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "cannot reach systemd on NOTIFY_SOCKET");
+    }
 }
 
 async fn keep_time(hub: Hub, control: Rc<Control>) {

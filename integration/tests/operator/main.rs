@@ -1,8 +1,9 @@
-//! What an operator meets: the manual, `kvferry doctor` and the metrics.
+//! What an operator meets: the manual, starting an agent, `kvferry doctor` and the metrics.
 
 mod doctor;
 mod manual;
 mod metrics;
+mod starting;
 
 use std::path::{Path, PathBuf};
 

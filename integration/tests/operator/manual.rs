@@ -9,7 +9,7 @@ use crate::{assert_mentions, read, repository};
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = std::fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
     let paths = docs.filter(|path| path.extension().is_some_and(|extension| extension == "md"));
-    let paths = paths.chain([repository("README.md")]);
+    let paths = paths.chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(repository));
     paths.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect()
 }
 

@@ -40,10 +40,17 @@ pub fn run(shared: &Shared, wait: Duration) {
                 dropped = connection.dropped;
                 error
             }
-            Err(cause) => ErrorKind::AgentUnavailable.because(format!(
-                "no agent answers on {}: {cause}; start one there with `kvferry agent --socket`",
-                shared.path.display()
-            )),
+            Err(cause) => {
+                let remedy = match cause.kind() {
+                    std::io::ErrorKind::PermissionDenied => {
+                        "run as the agent's user, or as a member of its --socket-group"
+                    }
+                    _ => "start one there with `kvferry agent --socket`",
+                };
+                let path = shared.path.display();
+                let why = format!("no agent answers on {path}: {cause}; {remedy}");
+                ErrorKind::AgentUnavailable.because(why)
+            }
         };
         if !state.closed && !dropped {
             state.end_all(error.clone());
