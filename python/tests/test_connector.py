@@ -8,41 +8,17 @@ import numpy as np
 import pytest
 
 import kvferry
-from engine import BLOCKS, Server, request
+from engine import BLOCKS, request
 from harness import eventually, noise, same_bytes, sequence
 from kvferry.vllm import fingerprint
 from kvferry.vllm.layout import Cache, Table, first_blocks, split_cpu_cache
 from kvferry.vllm.messages import Rank
-from kvferry.vllm.scheduler import TICKETS
+from kvferry.vllm.params import TICKETS, Name
 from kvferry.vllm.settings import Settings
 from kvferry.vllm.usage import Batch
+from toy_servers import LAYERS, arrived, serve
 
-LAYERS = 12
-
-
-@pytest.fixture
-def serve(clients):
-    servers = []
-
-    def start(side, stages=None, tp=1, pp=1, block_size=16, opaque=None, settings=None, **engine):
-        memory = noise((LAYERS, BLOCKS, 2, block_size, 8), seed=side)
-
-        def cache(layer, rank):
-            heads = slice(None) if tp == 1 else slice(rank * 2 // tp, rank * 2 // tp + 1)
-            planes = (memory[layer, :, heads],)
-            return Cache(f"layers.{layer}.attn", Table(0, block_size), planes, 2, opaque)
-
-        stages = stages or [
-            [[cache(layer, rank) for layer in reversed(part)] for rank in range(tp)]
-            for part in np.array_split(range(LAYERS), pp)
-        ]
-        servers.append(Server(clients[side], stages, settings or Settings(), **engine))
-        servers[-1].memory = memory
-        return servers[-1]
-
-    yield start
-    for server in servers:
-        server.scheduler.close()
+__all__ = ["serve"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +31,8 @@ def test_decode_gets_all_but_the_last_token_and_prefill_frees_its_blocks(serve, 
     got, sent = sequence(decode.memory, [4, 5, 6], 41), sequence(prefill.memory, [3, 1, 2], 41)
     assert same_bytes(got[..., :40, :], sent[..., :40, :])
     assert not same_bytes(got[..., 40, :], sent[..., 40, :])
-    prefill.until("sent", "p")
+    assert prefill.held() == [1, 2, 3]
+    prefill.until_free()
 
 
 @pytest.mark.parametrize("opaque", [None, "unknown backend"])
@@ -71,7 +48,7 @@ def test_opaque_pages_of_another_size_are_refused_by_name(serve, caplog):
     prefill, decode = serve(0, opaque="x"), serve(1, opaque="x", block_size=32)
     assert not decode.load(request("d", prefill.prefill()))
     assert "pool_mismatch" in caplog.text
-    prefill.until("sent", "p")
+    prefill.until_free()
 
 
 def test_hybrid_groups_that_overlay_one_memory_each_get_their_own(serve):
@@ -106,12 +83,12 @@ def test_a_block_that_a_window_half_fills_is_known(window, tokens, skip_tokens, 
 
 def test_a_cache_that_forgets_is_offered_only_if_prefill_stopped_where_decode_starts(serve):
     cuts = []
-    scheduler = serve(0, shorten=lambda _, tokens: cuts.append(tokens) or True).scheduler
+    scheduler = serve(0, shorten=lambda _, tokens: cuts.append(tokens)).scheduler
     for computed, offered in [(39, False), (40, True), (41, False)]:
         prompt = request(f"r{computed}", {"do_remote_decode": True})
         scheduler.add(prompt)
         prompt.num_computed_tokens = computed
-        assert scheduler.finished(prompt, [[1, 2, 3]], [], complete=True)[0] == offered
+        assert (TICKETS in scheduler.finished(prompt, [[1, 2, 3]], [], complete=True)) == offered
     assert cuts == [40] * 3
 
 
@@ -138,7 +115,8 @@ def test_samples_share_one_offer_and_one_load(serve):
     params = prefill.prefill("0_p")
     sibling = request("1_p", {"do_remote_decode": True})
     prefill.scheduler.add(sibling)
-    assert prefill.scheduler.finished(sibling, [[7, 8, 9]], [], complete=True) == (False, params)
+    assert prefill.scheduler.finished(sibling, [[7, 8, 9]], [], complete=True) == params
+    assert prefill.held() == [1, 2, 3]
 
     decode.scheduler.add(request("1_d", params))
     assert decode.load(request("0_d", params))
@@ -146,12 +124,12 @@ def test_samples_share_one_offer_and_one_load(serve):
     decode.scheduler.running("0_d")
     decode.scheduler.add(request("2_d", params))
     assert [decode.scheduler.tokens_to_load(f"{n}_d", 0) for n in range(3)] == [0, 0, 0]
-    prefill.until("sent", "0_p")
+    prefill.until_free()
 
 
 @pytest.mark.parametrize("ending", ["full hit", "aborted in the queue", "aborted while loading"])
 def test_prefill_is_freed_when_decode_needs_nothing(serve, ending):
-    prefill, decode = serve(0, tp=2, settings=Settings(lease=600)), serve(1)
+    prefill, decode = serve(0, tp=2, lease=600), serve(1)
     prompt = request("d", prefill.prefill(step=False))
     if ending == "full hit":
         assert decode.admit(prompt, local=40) == 0
@@ -160,24 +138,27 @@ def test_prefill_is_freed_when_decode_needs_nothing(serve, ending):
     else:
         decode.admit(prompt)
         decode.step()
-    assert decode.scheduler.finished(prompt, [[]], [], complete=False) == (False, None)
+    assert decode.scheduler.finished(prompt, [[]], [], complete=False) is None
     decode.step()
-    assert decode.reports.loaded == ["d"] * (ending == "aborted while loading")
-    prefill.until("sent", "p")
+    assert len(decode.loads) == (ending == "aborted while loading")
+    prefill.until_free()
 
 
 def test_an_aborted_prefill_holds_nothing(serve):
     scheduler, prompt = serve(0).scheduler, request("p", {"do_remote_decode": True})
     scheduler.add(prompt)
-    assert scheduler.finished(prompt, [[1, 2, 3]], [], complete=False) == (False, None)
+    assert scheduler.finished(prompt, [[1, 2, 3]], [], complete=False) is None
     assert not scheduler.take_step(Batch()).sends
 
 
 def test_a_queued_request_keeps_its_lease_and_a_late_one_fails(serve, caplog):
-    prefill, decode = (serve(side, settings=Settings(lease=2)) for side in (0, 1))
-    queued, late = request("d", prefill.prefill("p")), request("late", prefill.prefill("q"))
+    prefill, decode = (serve(side, lease=2) for side in (0, 1))
+    queued, late = (
+        request("d", prefill.prefill()),
+        request("late", prefill.prefill("q", [[7, 8, 9]])),
+    )
     decode.scheduler.add(queued)
-    prefill.until("sent", "q")
+    prefill.until(lambda: prefill.held() == [1, 2, 3])
     time.sleep(1)
     assert decode.load(queued)
     assert not decode.load(late)
@@ -190,8 +171,7 @@ def test_a_load_outwaits_an_offer_that_a_long_step_delays(serve):
     deadline = time.monotonic() + 2.5
     eventually(lambda: decode.step() or time.monotonic() > deadline)
     prefill.step()
-    decode.until("loaded", "d")
-    assert not decode.reports.failed
+    assert decode.outcome("d") == "ok"
 
 
 def test_another_prompts_params_fail_and_leave_its_offer(serve):
@@ -222,7 +202,7 @@ def test_broken_params_fail_that_request(serve, tickets):
     params = {"do_remote_prefill": [1], "do_remote_decode": True, TICKETS: tickets}
     decode, prompt = serve(1), request("d", params)
     assert not decode.load(prompt)
-    assert decode.scheduler.finished(prompt, [[4, 5, 6]], [], complete=True) == (False, None)
+    assert decode.scheduler.finished(prompt, [[4, 5, 6]], [], complete=True) is None
 
 
 @pytest.mark.parametrize("params", [None, "text", [1], 3, {}, {"do_remote_prefill": False}])
@@ -268,7 +248,112 @@ def test_scales_count_however_the_ranks_divide_them():
     assert model([0.5, 2.0]) != model([2.0, 0.5])
 
 
-@pytest.mark.parametrize("extra", [{"backends": []}, {"lease": "30"}, {"lease": 0}, {"socket": 1}])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"backends": []},
+        {"lease": "30"},
+        {"lease": 0},
+        {"socket": 1},
+        {"stream": "no"},
+        {"keep_fraction": 2},
+        {"kv_recompute_threshold": -1},
+    ],
+)
 def test_a_bad_setting_is_named(extra):
     with pytest.raises(kvferry.RequestError, match=next(iter(extra))):
         Settings.parse(extra)
+
+
+def test_the_fingerprint_of_a_plain_model_is_the_first_releases():
+    model = fingerprint.of_model({"weights": "m"}, {(0, 0): Rank("", {"layer": [[1.0]]})})
+    assert (
+        fingerprint.of_request(model.offered_by(""), request("r")).hex()[:16] == "d505b7010733a349"
+    )
+
+
+def test_an_image_that_vllm_only_numbers_counts_by_its_content():
+    def image(identifier, pixels):
+        data = pixels and {"pixel_values": SimpleNamespace(data=[np.array(pixels)])}
+        place = SimpleNamespace(offset=0, length=4)
+        item = SimpleNamespace(
+            modality="image", identifier=identifier, mm_position=place, data=data
+        )
+        return fingerprint.of_request(b"m", request("r", mm_features=[item]), hashes_media=False)
+
+    assert image("1", [1, 2]) == image("2", [1, 2]) != image("2", [1, 3])
+    assert image("1", None) != image("1", None)
+
+
+@pytest.mark.parametrize(
+    ("request_id", "base", "place"),
+    [
+        ("cmpl-a-b-7-12345678", "a-b", 7),
+        ("2_cmpl-a-0-0badcafe", "a", 0),
+        ("chatcmpl-a-1-0badcafe", "a-1", 0),
+        ("cmpl-\n-" + "9" * 5000, "", 0),
+        ("resp_77-0badcafe", "", 0),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_request_id_gives_the_routers_id_and_the_prompts_place(request_id, base, place):
+    assert Name.of(request_id)[1:] == (base, place)
+
+
+@pytest.mark.parametrize("name", ["x" * 10_000, "\ud800\0\n", "\u00e9" * 300], ids=len)
+def test_any_request_id_loads(serve, name):
+    prefill, decode = serve(0), serve(1)
+    trace = {"trace_headers": {"traceparent": name}}
+    assert decode.load(request(name, prefill.prefill(name, **trace), **trace))
+
+
+def test_each_prompt_of_a_request_loads_with_the_params_of_the_first(serve):
+    prefill, decode = serve(0), serve(1)
+    params = prefill.prefill("cmpl-p-0-00000000", [[7, 8, 9]], tokens=range(100, 141))
+    prefill.prefill("cmpl-p-1-11111111")
+    assert decode.load(request("cmpl-d-1-22222222", params))
+    assert arrived(prefill, decode)
+    assert decode.load(request("cmpl-d-0-33333333", params, range(100, 141)))
+    prefill.until_free()
+
+
+def test_later_prompts_are_computed_if_prefill_is_of_the_first_release(serve):
+    old = {"do_remote_prefill": True, TICKETS: serve(0).prefill()[TICKETS]}
+    decode = serve(1)
+    assert decode.admit(request("cmpl-d-1-22222222", old, range(100, 141))) == 0
+    assert decode.load(request("cmpl-d-0-33333333", old))
+
+
+@pytest.mark.parametrize("drafts", [(1, 0), (0, 2), (1, 1)])
+def test_a_draft_models_layers_move_only_if_both_servers_have_them(serve, drafts):
+    prefill, decode = (
+        serve(side, pp=2, drafts=count, draft=count and "eagle", lease=600)
+        for side, count in enumerate(drafts)
+    )
+    before = decode.memory[LAYERS:].copy()
+    assert decode.load(request("d", prefill.prefill()))
+    assert arrived(prefill, decode, layers=slice(LAYERS + min(drafts)))
+    assert same_bytes(decode.memory[LAYERS:], before) == (drafts != (1, 1))
+    prefill.until_free()
+
+
+def test_two_different_draft_models_do_not_agree(serve):
+    prefill, decode = serve(0, drafts=1, draft="eagle"), serve(1, drafts=1, draft="mtp")
+    decode.admit(request("d", prefill.prefill()))
+    assert decode.outcome("d") == "fingerprint_mismatch"
+
+
+def test_a_load_that_vllm_cuts_short_starts_where_the_prefix_hit_ends(serve):
+    prefill, decode = serve(0), serve(1)
+    decode.scheduler.add(request("d", prefill.prefill()))
+    assert decode.scheduler.tokens_to_load("d", 16) == 24
+    load = decode.scheduler.load("d", [[4, 5]], 16)
+    assert (load.skip_tokens, load.tokens, decode.outcome("d")) == (16, 32, "ok")
+
+
+@pytest.mark.parametrize("field", ["prompt_logprobs", "prompt_logprob_token_ids"])
+def test_a_prompt_that_is_scored_is_neither_shortened_nor_loaded(serve, field):
+    scored = {"sampling_params": SimpleNamespace(**{field: 0})}
+    prefill, decode = serve(0, shorten=lambda *_: pytest.fail("shortened")), serve(1)
+    assert decode.admit(request("d", prefill.prefill(**scored), **scored)) == 0
+    assert not prefill.held()

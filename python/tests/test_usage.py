@@ -18,7 +18,7 @@ def after(*batches, table=FULL, drafts=False, pipelined=False):
 
 
 def load(*blocks, skip_tokens=0):
-    return Load((), blocks, 40, skip_tokens, b"")
+    return Load(None, blocks, 40, skip_tokens)
 
 
 def test_an_offer_follows_the_last_step_that_ran_its_request():
@@ -63,7 +63,7 @@ def test_a_load_follows_the_zeroing_or_copying_of_its_blocks():
 
 def test_a_load_into_any_block_follows_the_steps_before_a_preemption():
     usage = after("a b", "a b")
-    usage.begin(Batch(["a"], preempts=True))
+    usage.begin(Batch(["a"], preempted=["b"]))
     usage.begin(Batch(["a"]))
     assert usage.before_load(load([9])) == 3
 

@@ -3,12 +3,16 @@
     {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm",
      "kv_role": "kv_both"}
 
-Only `connector` and `introspect` import vLLM, so that the rest can be tested without it.
+It also answers to the name `NixlConnector`, for Dynamo and for the models that accept only
+connectors that they know.
+
+Only `connector`, `introspect`, `forms`, `metrics` and `versions` import vLLM, so that the rest can
+be tested without it.
 """
 
 from typing import Any
 
-__all__ = ["KvferryConnector"]
+__all__ = ["KvferryConnector", "NixlConnector"]
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,10 @@ class Marks:
     def record(self, step: int) -> None:
         self._events.append((step, self._record()))
 
+    def now(self) -> object:
+        """An event that follows the work queued so far, and is not kept."""
+        return self._record()
+
     def event(self, mark: int) -> object:
         """That mark's event, or else the next that is kept, which follows the same work."""
         return next(event for step, event in self._events if step >= mark)

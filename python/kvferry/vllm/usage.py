@@ -8,23 +8,23 @@ included, and step N's own zeroing and copying of blocks. A transfer waits for o
 A step's output proves too little, since vLLM sends it before the step's drafter has run.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from .layout import NULL_BLOCK, Table
-from .messages import BlockIds, Load
+from .layout import NULL_BLOCK, BlockIds, Table
+from .messages import Load
 
 
 class Batch(NamedTuple):
     """What one step does with the cache."""
 
-    requests: Collection[str] = ()
-    """Those that it computes."""
+    requests: Mapping[str, int] = {}
+    """Those that it computes, each with its number of new tokens."""
     prepared: Collection[int] = ()
     """Blocks that it zeroes, or copies from or to, before its forward pass."""
-    preempts: bool = False
-    """Whether any request has lost its blocks since the step before."""
+    preempted: Collection[str] = ()
+    """The requests that have lost their blocks since the step before."""
 
 
 class Usage:
@@ -51,7 +51,7 @@ class Usage:
         self._requests.update(dict.fromkeys(batch.requests, self.step + 1))
         self._blocks.update(dict.fromkeys(batch.prepared, self.step))
         # vLLM does not say which blocks a preempted request had.
-        if batch.preempts:
+        if batch.preempted:
             self._any_block = self.step
 
     def finish(self, request_id: str, owned: BlockIds) -> int:

@@ -9,6 +9,7 @@ from arrays import DeviceArray
 from engine import BLOCKS, Server, request
 from harness import eventually, noise, same_bytes, sequence
 from kvferry.vllm.layout import Cache, Table
+from kvferry.vllm.params import TICKETS
 from kvferry.vllm.settings import Settings
 
 pytestmark = pytest.mark.gpu
@@ -17,11 +18,11 @@ FILLED = 0x5A
 
 
 class GpuServer(Server):
-    def __init__(self, gpu, client, seed, **options):
+    def __init__(self, gpu, client, seed, stream=False, **options):
         self.memory = DeviceArray(gpu, noise((BLOCKS, 2, 16, 8), seed=seed))
         self.stream = gpu.stream()
         caches = [Cache("0.attn", Table(0, 16), (self.memory,), 2)]
-        super().__init__(client, [[caches]], Settings(), self.stream.record, **options)
+        super().__init__(client, [[caches]], Settings(stream=stream), self.stream.record, **options)
 
     def forward(self, *requests, writes=(), **batch):
         """Queues a step, which runs when the returned gate is opened."""
@@ -31,12 +32,11 @@ class GpuServer(Server):
             self.stream.fill(self.memory[block], FILLED)
         return gate
 
-    def poll(self, name):
+    def has_loaded(self, name):
         """Whether the load has ended. vLLM also asks between steps."""
-        results = self.workers[0].results()
-        assert not results.failed
-        self.reports.loaded.extend(results.loaded)
-        return name in self.reports.loaded
+        self.poll()
+        assert not any(load.failure for load in self.loads)
+        return bool(self.ended(name))
 
 
 class Servers:
@@ -45,7 +45,7 @@ class Servers:
             GpuServer(gpu, client, seed, **options) for seed, client in enumerate(clients)
         )
         self._idle, self._rings, self._caplog = gpu.stream(), rings, caplog
-        self._pools = [server.workers[0]._pool for server in (self.prefill, self.decode)]
+        self._pools = [server.pools[0] for server in (self.prefill, self.decode)]
         self._others = []
         # A first transfer loads kernels and maps rings, and may wait for the whole GPU.
         self._overtake()
@@ -59,10 +59,10 @@ class Servers:
         """Later transfers of other blocks end first. One alone may pass a load that is free."""
         for _ in range(5):
             self._overtake()
-        assert not self.decode.poll("d")
+        assert not self.decode.has_loaded("d")
 
     def assert_load_ends(self):
-        eventually(lambda: self.decode.poll("d"), 2)
+        eventually(lambda: self.decode.has_loaded("d"), 2)
         got = sequence(self.decode.memory.get(), [4, 5, 6], 40)
         assert same_bytes(got, sequence(self.prefill.memory.get(), [3, 1, 2], 40))
         (loaded,) = (record for record in self._caplog.records if "loaded" in record.msg)
@@ -113,7 +113,7 @@ def test_a_load_waits_for_its_blocks_last_owner_and_not_for_the_next_step(serve,
     if ending == "finished":
         # Block 5 is past its computed tokens, where a drafter writes.
         decode.scheduler.finished(request("old"), [[8]], [[8, 5]], complete=True)
-    decode.forward("other", writes=[9], preempts=ending == "preempted")
+    decode.forward("other", writes=[9], preempted=["old"] * (ending == "preempted"))
     decode.admit(request("d", prefill.prefill()))
     decode.step("other")
     servers.assert_load_waits()
@@ -135,3 +135,23 @@ def test_a_load_waits_for_what_its_step_does_to_its_blocks_and_not_for_the_forwa
     before_forward.open()
     decode.stream.wait_for(written)
     servers.assert_load_ends()
+
+
+def test_a_streamed_layer_waits_for_the_work_that_writes_it(serve):
+    servers, prefill, decode = serve(stream=True)
+    params = prefill.prefill("chatcmpl-first", [[7, 8, 9]], tokens=range(100, 141))
+    del params[TICKETS], params["remote_request_id"]
+    prefill.scheduler.add(request("p", {"do_remote_decode": True}, num_computed_tokens=0))
+    prefill.tables["p"] = [[3, 1, 2]]
+    decode.admit(request("d", params))
+    decode.step()
+    prefill.begin("p", tokens=41)
+    layer = prefill.stream.block()
+    prefill.stream.fill(prefill.memory[1], FILLED)
+    prefill.workers[0].sender.layer_written("0.attn")
+    # The rest of the forward pass never runs.
+    prefill.stream.block()
+    servers.assert_load_waits()
+    layer.open()
+    servers.assert_load_ends()
+    assert (decode.memory.get()[5].view(np.uint8) == FILLED).all()

@@ -6,3 +6,12 @@ import pytest
 def pytest_runtest_setup():
     if not os.environ.get("KVFERRY_TEST_VLLM"):
         pytest.skip("needs vLLM: run scripts/test-vllm")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Runs together all tests of one pair of servers, which take a minute or more to start."""
+    places = [at for at, item in enumerate(items) if "servers" in item.fixturenames]
+    ordered = sorted((items[at] for at in places), key=lambda item: item.callspec.params["servers"])
+    for at, item in zip(places, ordered, strict=True):
+        items[at] = item

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import random
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -13,7 +15,7 @@ import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness import eventually
+from harness import Agent, eventually
 
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,12 +24,24 @@ OPTIONS = (
     f"--host 127.0.0.1 --tokenizer {MODEL} --dtype float32 --enforce-eager --max-model-len 2048 "
     "--kv-cache-memory-bytes 536870912 --gpu-memory-utilization 0.1"
 )
+# A lone worker then lives in its engine's process, as it does on a GPU, and starts sooner.
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+_PORTS = iter(random.sample(range(20_000, 32_000), 2000))
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One below those that the kernel gives out, which is also as high as Dynamo allows."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
+
+
+def again(agent, transport="quic"):
+    """Another agent on the same socket."""
+    path = Path(agent.socket)
+    return Agent(path, path.with_name("identity"), transport)
 
 
 def connector(agent, policy="recompute", **settings):
@@ -41,14 +55,15 @@ def connector(agent, policy="recompute", **settings):
 
 
 class Service:
-    """A process group that serves HTTP. `arguments` are Python's."""
+    """A process group that serves HTTP. `arguments` are Python's, and get a free `--port`
+    unless the caller has arranged for a `port`."""
 
-    def __init__(self, name, *arguments, env=None):
-        self.port = free_port()
+    def __init__(self, name, *arguments, env=None, port=None):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         LOGS.mkdir(parents=True, exist_ok=True)
         self.log = LOGS / f"{name}.log"
-        command = [sys.executable, *arguments, f"--port={self.port}"]
+        command = [sys.executable, *arguments, *([] if port else [f"--port={self.port}"])]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0
@@ -73,10 +88,10 @@ class Service:
     def wait_until_ready(self):
         eventually(self.answers, 1500)
 
-    def call(self, path, body=None, timeout=600):
+    def call(self, path, body=None, timeout=600, headers=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            self.url + path, data, {"Content-Type": "application/json", **(headers or {})}
         )
         try:
             with HTTP.open(request, timeout=timeout) as response:
@@ -84,9 +99,9 @@ class Service:
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def attempt(self, prompt, params=None, timeout=600, **options):
+    def attempt(self, prompt, params=None, timeout=600, headers=None, **options):
         body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "kv_transfer_params": params}
-        return self.call("/v1/completions", body | options, timeout)
+        return self.call("/v1/completions", body | options, timeout, headers)
 
     def complete(self, prompt, params=None, **options):
         status, text = self.attempt(prompt, params, **options)
@@ -96,26 +111,70 @@ class Service:
     def texts(self, prompt, params=None, **options):
         return [choice["text"] for choice in self.complete(prompt, params, **options)["choices"]]
 
-
-class Server(Service):
-    def __init__(self, name, transfer, options="", env=None, model=MODEL):
-        module = ["-m", "vllm.entrypoints.openai.api_server", f"--model={model}"]
-        options = [*f"{OPTIONS} {options}".split(), f"--kv-transfer-config={json.dumps(transfer)}"]
-        super().__init__(name, *module, *options, env=env)
-
-    def prefill(self, prompt, **options):
-        options["max_tokens"] = 1
-        return self.complete(prompt, {"do_remote_decode": True}, **options)["kv_transfer_params"]
+    def tokens(self, prompt, params=None, **options):
+        answer = self.complete(prompt, params, return_token_ids=True, ignore_eos=True, **options)
+        return [choice["token_ids"] for choice in answer["choices"]]
 
     def metric(self, name, label=""):
         found = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", self.call("/metrics")[1], re.M)
         assert found, f"the server has no metric {name} {label}"
         return sum(map(float, found))
 
+
+class Server(Service):
+    def __init__(self, name, transfer, options="", env=None, model=MODEL):
+        module = [Path(__file__).with_name("forking.py"), f"--model={model}"]
+        options = [*f"{OPTIONS} {options}".split(), f"--kv-transfer-config={json.dumps(transfer)}"]
+        super().__init__(name, *module, *options, env=ONE_PROCESS | (env or {}))
+
+    def prefill(self, prompt, **options):
+        options["max_tokens"] = 1
+        return self.complete(prompt, {"do_remote_decode": True}, **options)["kv_transfer_params"]
+
+    def alone(self, prompt, **options):
+        """The tokens of a single server. A salt keeps the prompt out of its prefix cache."""
+        return self.tokens(prompt, cache_salt=secrets.token_hex(), **options)
+
     def prompt_tokens(self):
         """How many the server has computed, and how many it has loaded."""
         sources = ("local_compute", "external_kv_transfer")
         return [self.metric("prompt_tokens_by_source_total", source) for source in sources]
+
+
+def example_router(prefill, decode):
+    ends = f"--prefill={prefill.url}", f"--decode={decode.url}"
+    return Service("router", ROOT / "examples/vllm/router.py", *ends)
+
+
+def vllm_router(prefill, decode):
+    ends = "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url
+    local = "--host=127.0.0.1", "--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"
+    quick = "--worker-startup-check-interval=1"
+    return Service("vllm-router", "-m", "vllm_router.launch_router", *ends, *local, quick)
+
+
+def start(stack, *services):
+    """They end with the `ExitStack`."""
+    for service in services:
+        stack.enter_context(service)
+    for service in services:
+        service.wait_until_ready()
+    return services
+
+
+def new_prompt(length, seed=None):
+    return random.Random(seed).choices(range(300, 3000), k=length)
+
+
+def cpu_seconds(servers, agents=()):
+    groups, pids = ({each.process.pid for each in some} for some in (servers, agents))
+    ticks = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = stat.read_text().rpartition(")")[2].split()
+            if int(fields[2]) in groups or int(stat.parent.name) in pids:
+                ticks += int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager

@@ -4,130 +4,185 @@ import base64
 import contextlib
 import io
 import json
-import random
 import secrets
 
+import models
 import pytest
-from servers import Server, connector, counting
+from servers import Server, connector, counting, example_router, new_prompt, start
 
 from harness import eventually, start_agents
 
-TINY = {
-    "vocab_size": 49152,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 2048,
-    # Large weights make the answer depend on every cached token.
-    "initializer_range": 0.1,
-}
-LLAMA = {"model_type": "llama", "head_dim": 32}
-WINDOWED = {"model_type": "gemma2", "head_dim": 32, "sliding_window": 64}
-LATENT = {
-    "model_type": "deepseek_v3",
-    "num_key_value_heads": 4,
-    "first_k_dense_replace": 4,
-    "q_lora_rank": 64,
-}
-RECURRENT = {
-    "model_type": "granitemoehybrid",
-    "layer_types": ["mamba", "attention"] * 2,
-    "num_local_experts": 0,
-    "mamba_n_heads": 8,
-    "mamba_d_state": 16,
-}
 # On a CPU, vLLM sets up pipeline stages only when it warms up a traced model.
 STAGES = "--pipeline-parallel-size 2 --no-enforce-eager -cc.mode=2 -cc.backend=eager"
 # With its own CPU operators, vLLM's MLA differs from transformers' and between parallel sizes.
 PLAIN_TORCH = '-cc.custom_ops=["none"]'
 EXTRAS = "--enable-prompt-embeds --enable-lora --lora-modules a={0}/a b={0}/b"
+TWO_RANKS = "--tensor-parallel-size 2"
+# vLLM's CPU kernels cannot make the checkpoints that a recurrent state's prefix cache needs.
+UNCACHED = "--no-enable-prefix-caching"
+BF16 = f"--dtype bfloat16 {UNCACHED}"
+DRAFT = "-sc.method=draft_model -sc.model={0} -sc.num_speculative_tokens=2"
+NGRAM = "-sc.method=ngram -sc.prompt_lookup_max=3 -sc.num_speculative_tokens=2"
+# vLLM then numbers images, where it would otherwise hash them.
+NUMBERED = f"--tokenizer {{0}} --mm-processor-cache-gb 0 {UNCACHED}"
+DETAILS = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
 # The model, and the options of its two servers.
 PAIRS = {
-    "parallel": (LLAMA, "--tensor-parallel-size 2 --block-size 32", STAGES),
-    "window": (WINDOWED, "--block-size 64", "--block-size 32"),
-    "mla": (LATENT, PLAIN_TORCH, f"--tensor-parallel-size 2 {PLAIN_TORCH}"),
-    # vLLM's CPU kernel cannot make the checkpoints that Mamba's prefix cache needs.
-    "mamba": (RECURRENT, "--no-enable-prefix-caching", "--no-enable-prefix-caching"),
-    "extras": (LLAMA, EXTRAS, EXTRAS),
+    "parallel": (models.LLAMA, f"{TWO_RANKS} --block-size 32", STAGES),
+    "window": (models.WINDOWED, "--block-size 64", "--block-size 32"),
+    "mla": (models.LATENT, PLAIN_TORCH, f"{TWO_RANKS} {PLAIN_TORCH}"),
+    "mamba": (models.MAMBA, UNCACHED, f"{TWO_RANKS} {UNCACHED}"),
+    "qwen3_5": (models.QWEN_3_5, BF16, f"{TWO_RANKS} {BF16}"),
+    "gemma4": (models.GEMMA_4, "", TWO_RANKS),
+    "mimo_v2": (models.MIMO_V2, "", TWO_RANKS),
+    "speculation": (models.LLAMA, DRAFT, NGRAM),
+    "replicas": (models.LLAMA, TWO_RANKS, "--data-parallel-size 2"),
+    "extras": (models.LLAMA, EXTRAS, EXTRAS),
+    "images": (None, NUMBERED, NUMBERED),
 }
-
-
-def save_model(folder, config):
-    import torch
-    from safetensors.torch import save_file
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | config)).save_pretrained(folder)
-    for adapter in (folder / "a", folder / "b"):
-        adapter.mkdir()
-        name = "base_model.model.model.layers.0.self_attn.v_proj.lora_{}.weight"
-        weights = {name.format("A"): torch.randn(8, 128), name.format("B"): torch.randn(64, 8)}
-        save_file(weights, adapter / "adapter_model.safetensors")
-        settings = {"r": 8, "lora_alpha": 1, "target_modules": ["v_proj"]}
-        (adapter / "adapter_config.json").write_text(json.dumps(settings))
 
 
 @pytest.fixture(scope="module")
 def servers(request, tmp_path_factory):
     config, *options = PAIRS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    save_model(folder, config)
+    if config:
+        models.save(folder, config)
+        models.save_adapters(folder)
+    else:
+        models.save_with_eyes(folder)
     with contextlib.ExitStack() as stack:
         started = []
         for side, agent in enumerate(stack.enter_context(start_agents())):
+            transfer = connector(agent, stream=True, bidirectional_kv_xfer=True)
             name, own = f"{request.param}-{side}", options[side].format(folder)
-            started.append(stack.enter_context(Server(name, connector(agent), own, model=folder)))
-        for server in started:
-            server.wait_until_ready()
-        yield started
+            started.append(Server(name, transfer, own, model=folder))
+        yield start(stack, *started)
 
 
 def on(*names):
     return pytest.mark.parametrize("servers", names, indirect=True)
 
 
-def tokens(length):
-    return random.Random(secrets.token_bytes(8)).choices(range(300, 3000), k=length)
+def choice(server, prompt, params=None, **options):
+    return server.complete(prompt, params, **DETAILS, **options)["choices"][0]
 
 
 def odds(server, prompt, params=None, **options):
-    answer = server.complete(prompt, params, logprobs=0, ignore_eos=True, **options)
-    return answer["choices"][0]["logprobs"]["token_logprobs"]
+    return choice(server, prompt, params, **options)["logprobs"]["token_logprobs"]
 
 
 def alone(server, prompt, **options):
     return pytest.approx(odds(server, prompt, cache_salt=secrets.token_hex(), **options), abs=2e-3)
 
 
-@on("parallel", "window", "mla", "mamba")
-def test_either_server_decodes_what_the_other_prefilled(servers):
+def agree(answer, reference, tolerance, skip=0):
+    """Whether two choices have the same tokens, and nearly the same odds for them."""
+    ours, theirs = (each["logprobs"]["token_logprobs"] for each in (answer, reference))
+    same = answer["token_ids"] == reference["token_ids"][skip:]
+    return same and ours == pytest.approx(theirs[skip:], abs=tolerance)
+
+
+@on("parallel", "window", "mla", "mamba", "qwen3_5", "gemma4", "mimo_v2")
+def test_either_server_decodes_what_the_other_prefilled(servers, request):
+    # Ranks round their sums apart, which in bfloat16 soon changes a random model's choice.
+    count, tolerance = (2, 0.1) if "qwen" in request.node.name else (8, 2e-3)
     for prefill, decode in (servers, servers[::-1]):
-        for start in map(tokens, [4, 63, 64, 128, 299]):
-            # The reference generates the prompt's last token, so that it goes through the kernel
-            # that decode uses for it.
-            options = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-            single = decode.complete(start, max_tokens=9, cache_salt="single", **options)
-            (reference,) = single["choices"]
-            prompt = [*start, reference["token_ids"][0]]
-            with counting(decode) as count:
-                answer = odds(decode, prompt, prefill.prefill(prompt))
-            assert (count.computed, count.loaded) == (1, len(start))
-            assert answer == pytest.approx(reference["logprobs"]["token_logprobs"][1:], abs=2e-3)
-            # Were this not so, any cache would pass.
-            other = [*prompt[:-3], 7, *prompt[-2:]]
-            assert answer != pytest.approx(odds(decode, other, prefill.prefill(other)), abs=2e-3)
+        with contextlib.ExitStack() as stack:
+            # Its first request goes to the servers in turn, and the others are streamed.
+            (router,) = start(stack, example_router(prefill, decode))
+            for length in [63, 4, 64, 128, 299]:
+                beginning = new_prompt(length, f"{length} {prefill is servers[0]}")
+                # The reference generates the prompt's last token, so that it goes through the
+                # kernel that decode uses for it.
+                reference = choice(decode, beginning, max_tokens=count + 1, cache_salt="single")
+                prompt = [*beginning, reference["token_ids"][0]]
+                with counting(decode) as counted:
+                    answer = choice(router, prompt, max_tokens=count)
+                assert (counted.computed, counted.loaded) == (1, length)
+                assert agree(answer, reference, tolerance, skip=1), (answer, reference)
+                # Were this not so, any cache would pass.
+                other = [*prompt[:-3], 7, *prompt[-2:]]
+                assert not agree(choice(router, other, max_tokens=count), answer, tolerance)
         eventually(lambda server=prefill: server.metric("kv_cache_usage_perc") == 0)
+
+
+@on("parallel", "window", "mamba", "gemma4")
+def test_prefill_loads_the_turn_that_decode_has_answered(servers):
+    for prefill, decode in (servers, servers[::-1]):
+        prompt = new_prompt(150)
+        first = decode.complete(prompt, {"do_remote_prefill": False}, **DETAILS)
+        prompt += first["choices"][0]["token_ids"] + new_prompt(20)
+        with counting(prefill) as counted:
+            params = prefill.complete(prompt, first["kv_transfer_params"], max_tokens=1)
+        assert counted.loaded == 150 + 7
+        answer = choice(decode, prompt, params["kv_transfer_params"])
+        assert agree(answer, choice(decode, prompt, cache_salt="single"), 5e-3)
+
+
+@on("speculation")
+def test_a_draft_model_on_one_server_and_ngrams_on_the_other_change_no_token(servers):
+    for prefill, decode in (servers, servers[::-1]):
+        prompt = new_prompt(100)
+        with counting(decode) as counted:
+            assert decode.tokens(prompt, prefill.prefill(prompt)) == prefill.alone(prompt)
+        assert (counted.computed, counted.loaded) == (1, 99)
+        eventually(lambda server=prefill: server.metric("kvferry_offers_total", "released") == 1)
+
+
+@on("replicas")
+def test_each_data_parallel_engine_loads_from_tensor_parallel_ranks(servers):
+    prefill, decode = servers
+    for rank in "01":
+        prompt, headers = new_prompt(200), {"X-data-parallel-rank": rank}
+        answer = decode.tokens(prompt, prefill.prefill(prompt), headers=headers)
+        assert answer == prefill.alone(prompt)
+        assert decode.metric("kvferry_loaded_tokens_total", f'engine="{rank}"') == 199
+
+
+@on("images")
+def test_an_image_is_known_by_its_content(servers):
+    from PIL import Image
+
+    def ask(server, colour, params=None, **options):
+        Image.new("RGB", (32, 32), colour).save(buffer := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "Well?"},
+        ]
+        body = {"messages": [{"role": "user", "content": parts}], "kv_transfer_params": params}
+        body |= {"max_tokens": 8, "temperature": 0, "return_token_ids": True, **options}
+        status, text = server.call("/v1/chat/completions", body)
+        assert status == 200, text
+        return json.loads(text)
+
+    prefill, decode = servers
+    params = ask(prefill, "red", {"do_remote_decode": True}, max_tokens=1)["kv_transfer_params"]
+    # The first has the number that prefill gave the red one, and the second has another.
+    answers = {}
+    for colour, loads in [("blue", 0), ("red", 1)]:
+        answers[colour] = ask(decode, colour, params)["choices"][0]["token_ids"]
+        assert decode.metric("kvferry_loads_total", '"ok"') == loads
+        assert answers[colour] == ask(prefill, colour)["choices"][0]["token_ids"]
+    assert answers["blue"] != answers["red"]
+
+
+@on("window")
+def test_a_prompt_whose_tokens_are_scored_is_not_shortened(servers):
+    prefill, decode = servers
+    prompt, scored = new_prompt(20), {"prompt_logprobs": 0}
+    answer = prefill.complete(prompt, {"do_remote_decode": True}, max_tokens=1, **scored)
+    assert len(answer["choices"][0]["prompt_logprobs"]) == 20
+    assert decode.tokens(prompt, answer["kv_transfer_params"], **scored) == decode.alone(prompt)
 
 
 @on("window")
 def test_what_a_load_leaves_in_the_prefix_cache_is_whole(servers):
     prefill, decode = servers
-    for prompt in map(tokens, [150, 257, 285]):
+    for prompt in map(new_prompt, [150, 257, 285]):
         odds(decode, prompt, prefill.prefill(prompt))
-        for later in (prompt[:-20], prompt, prompt + tokens(40)):
+        for later in (prompt[:-20], prompt, prompt + new_prompt(40)):
             assert odds(decode, later, prefill.prefill(later)) == alone(decode, later)
 
 
@@ -135,7 +190,7 @@ def test_what_a_load_leaves_in_the_prefix_cache_is_whole(servers):
 def test_an_adapters_cache_serves_that_adapter_only(servers):
     prefill, decode = servers
     for adapter, computed in [("a", 1), ("b", 40), (None, 40)]:
-        prompt = tokens(40)
+        prompt = new_prompt(40)
         with counting(decode) as count:
             answer = odds(decode, prompt, prefill.prefill(prompt, model="a"), model=adapter)
         assert answer == alone(decode, prompt, model=adapter)

@@ -16,11 +16,22 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from servers import MODEL, ROOT, Server, Service, connector, counting
+from servers import (
+    MODEL,
+    ROOT,
+    Server,
+    connector,
+    counting,
+    example_router,
+    new_prompt,
+    start,
+    vllm_router,
+)
 
 from harness import eventually, start_agents
 
 LEASE = 8
+SETTINGS = {"lease": LEASE, "retry_window": 0.2}
 WORDS = ["river", "castle", "green", "seven", "winter", "horse", "glass", "market", "king", "stone"]
 
 
@@ -37,19 +48,14 @@ def cluster():
         agents = stack.enter_context(start_agents(transport="tcp"))
         chunked = "--max-num-batched-tokens 256"
         prefill = Server(
-            "prefill", connector(agents[0], "fail", lease=LEASE), f"{chunked} --block-size 32"
+            "prefill", connector(agents[0], "fail", **SETTINGS), f"{chunked} --block-size 32"
         )
-        stack.enter_context(prefill)
         decode = Server(
             "decode",
-            connector(agents[1], lease=LEASE),
+            connector(agents[1], **SETTINGS),
             f"{chunked} --block-size 128 --max-num-seqs 4 --num-gpu-blocks-override 17",
         )
-        stack.enter_context(decode)
-        ends = f"--prefill={prefill.url}", f"--decode={decode.url}"
-        router = stack.enter_context(Service("router", ROOT / "examples/vllm/router.py", *ends))
-        for service in (prefill, decode, router):
-            service.wait_until_ready()
+        router, *_ = start(stack, example_router(prefill, decode), prefill, decode)
         yield SimpleNamespace(agents=agents, prefill=prefill, decode=decode, router=router)
 
 
@@ -80,8 +86,54 @@ def test_decode_answers_as_one_server_does_and_computes_one_token(cluster, lengt
 
 
 def test_a_prompt_of_one_token_needs_no_transfer(cluster):
-    assert cluster.prefill.prefill([504]) is None
+    assert not cluster.prefill.prefill([504])["do_remote_prefill"]
     assert cluster.router.texts([504]) == alone(cluster, [504])
+
+
+def test_vllm_router_posts_in_turn_and_each_of_several_prompts_is_loaded(cluster):
+    with contextlib.ExitStack() as stack:
+        (router,) = start(stack, vllm_router(cluster.prefill, cluster.decode))
+        for lengths in ([90], [40, 140, 7], [1, 50]):
+            prompts = list(map(new_prompt, lengths))
+            with counting(cluster.decode) as count:
+                assert router.tokens(prompts) == cluster.prefill.alone(prompts)
+            assert (count.computed, count.loaded) == (len(lengths), sum(lengths) - len(lengths))
+    # No prompt's blocks wait for the lease.
+    eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, LEASE / 2)
+
+
+def test_metrics_and_the_log_line_show_loads_and_what_became_of_the_rest(cluster):
+    series = [
+        ("loads_total", '"ok"'),
+        ("load_seconds_count", ""),
+        ("loaded_tokens_total", ""),
+        ("loaded_bytes_total", ""),
+        ("recomputes_total", "no_params"),
+    ]
+
+    def read():
+        return [cluster.decode.metric(f"kvferry_{name}", label) for name, label in series]
+
+    before, prompt = read(), new_prompt(51)
+    params = cluster.prefill.prefill(prompt)
+    eventually(lambda: cluster.prefill.metric("kvferry_held_blocks") == 2)
+    for other in (params, None, {}):
+        cluster.decode.texts(new_prompt(20), other, max_tokens=1)
+    cluster.decode.texts(prompt, params)
+    # 30 layers hold K and V for 3 heads of 64 floats.
+    assert [b - a for a, b in zip(before, read(), strict=True)] == [1, 1, 50, 50 * 46080, 2]
+    assert cluster.decode.metric("kvferry_loads_total", "fingerprint_mismatch") >= 1
+    eventually(lambda: cluster.prefill.metric("kvferry_held_blocks") == 0)
+    assert cluster.prefill.metric("kvferry_offers_total", "released") >= 1
+    assert "(no_params)" in cluster.decode.log.read_text()
+    eventually(lambda: "KV Transfer metrics: kvferry loads" in cluster.decode.log.read_text(), 30)
+
+
+def test_the_dashboard_asks_only_for_series_that_exist(cluster):
+    asked = set(re.findall(r"vllm:\w+", (ROOT / "deploy/grafana.json").read_text()))
+    shown = set(re.findall(r"^vllm:\w+", cluster.decode.call("/metrics")[1], re.M))
+    assert "vllm:kvferry_loads_total" in asked
+    assert asked <= shown
 
 
 def test_concurrent_prompts_each_get_their_own_cache(cluster):
@@ -139,10 +191,10 @@ def test_a_request_that_decode_queues_keeps_its_lease(cluster):
         for index in range(4):
             threads.submit(cluster.decode.attempt, [index + 500], **long)
         eventually(lambda: cluster.decode.metric("num_requests_running") == 4)
-        start = time.monotonic()
+        began = time.monotonic()
         with counting(cluster.decode) as count:
             answer = cluster.router.texts(prompt)
-    assert time.monotonic() - start > LEASE
+    assert time.monotonic() - began > LEASE
     assert count.loaded > 40
     assert "cannot load" not in cluster.decode.log.read_text()
     assert answer == alone(cluster, prompt)
@@ -271,9 +323,9 @@ def test_after_100_aborted_requests_no_block_is_held(cluster):
 
 def test_a_request_that_decode_rejects_frees_prefill_before_the_lease(cluster):
     prompt = story(10)
-    expiries = cluster.prefill.log.read_text().count("expired")
+    expiries = cluster.prefill.metric("kvferry_offers_total", "expired")
     assert (
         cluster.decode.attempt(prompt, cluster.prefill.prefill(prompt), max_tokens=9999)[0] == 400
     )
     eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, 60)
-    assert cluster.prefill.log.read_text().count("expired") == expiries
+    assert cluster.prefill.metric("kvferry_offers_total", "expired") == expiries
