@@ -70,6 +70,9 @@ securityContext:
 volumeMounts:
   - {name: kvferry-socket, mountPath: /run/kvferry}
   - {name: kvferry-identity, mountPath: /etc/kvferry/identity, readOnly: true}
+  {{- if and .Values.gpu.shareNamespaces (not $onNode) }}
+  - {name: kvferry-shm, mountPath: /dev/shm}
+  {{- end }}
 {{- end }}
 
 {{/* The annotations of a pod that has an agent. */}}

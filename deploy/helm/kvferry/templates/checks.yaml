@@ -77,7 +77,7 @@
 {{- fail (printf "mode=%s installs nothing without servers; set serving.engine to vllm or sglang" .Values.mode) }}
 {{- end }}
 
-{{- $volumes := list "server-home" "server-shm" }}
+{{- $volumes := list "server-home" }}
 {{- range $serving.volumes }}
 {{- if or (has .name $volumes) (hasPrefix "kvferry-" .name) }}
 {{- fail (printf "serving.volumes has %q, a name that is taken; choose another" .name) }}

@@ -1,5 +1,7 @@
 {{- $serving := .Values.serving }}
 {{- $sidecar := eq .Values.mode "sidecar" }}
+{{- /* CUDA shares GPU memory through files in /dev/shm, and a volume there would hide the host's. */}}
+{{- $ownShm := or $sidecar (not .Values.gpu.shareNamespaces) }}
 {{- if ne $serving.engine "none" }}
 {{- range $role := list "prefill" "decode" }}
 {{- $name := printf "%s-%s" (include "kvferry.name" $) $role }}
@@ -95,7 +97,9 @@ spec:
           volumeMounts:
             - {name: kvferry-socket, mountPath: /run/kvferry, readOnly: true}
             - {name: server-home, mountPath: /home/server}
-            - {name: server-shm, mountPath: /dev/shm}
+            {{- if $ownShm }}
+            - {name: kvferry-shm, mountPath: /dev/shm}
+            {{- end }}
             {{- range $serving.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -105,7 +109,9 @@ spec:
         - {{ include "kvferry.identityVolume" $ | indent 10 | trim }}
         {{- end }}
         - {name: server-home, emptyDir: {}}
-        - {name: server-shm, emptyDir: {medium: Memory}}
+        {{- if $ownShm }}
+        - {name: kvferry-shm, emptyDir: {medium: Memory}}
+        {{- end }}
         {{- range $serving.volumes }}
         - {{ toJson . }}
         {{- end }}
