@@ -24,8 +24,6 @@ IPC_LOCK = 1 << 14
 @pytest.fixture(scope="module")
 def secrets(tmp_path_factory):
     """The Secret that the manual makes."""
-    # `ip netns` keeps its names here, and they are not to outlive the tests.
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/run"], check=True)
     folder = tmp_path_factory.mktemp("identity")
     (arguments,) = manual_commands("kvferry certs ")
     subprocess.run(["kvferry", "certs", *shlex.split(arguments)], cwd=folder, check=True)
