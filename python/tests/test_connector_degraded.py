@@ -9,7 +9,7 @@ from engine import request
 from harness import connect, eventually, start_agents
 from kvferry.vllm.params import NO_AGENT, TICKETS, UNAVAILABLE
 from kvferry.vllm.tally import summary
-from toy_servers import serve
+from toy_servers import agent_again, arrived, serve
 
 __all__ = ["serve"]
 
@@ -43,6 +43,17 @@ def test_a_load_does_not_wait_for_an_offer_that_a_draining_agent_will_never_have
         eventually(lambda: not client.available())
         decode.admit(request("d", {"do_remote_prefill": True, "remote_engine_id": engine_id}))
         assert (decode.outcome("d"), decode.restarted) == ("unknown_offer", ["d"])
+
+
+def test_tickets_follow_an_agent_that_comes_back_at_another_address(serve):
+    with start_agents() as agents, connect(agents) as (client, other):
+        prefill, decode = serve(0, client=client, tp=2), serve(1, client=other)
+        agents[0].kill()
+        prefill.until(lambda: prefill.stats["levels"]["agent_available"] == 0)
+        with agent_again(agents[0]):
+            prefill.until(lambda: prefill.stats["levels"]["agent_available"] == 1)
+            assert decode.load(request("d", prefill.prefill()))
+            assert arrived(prefill, decode)
 
 
 def test_a_spare_offer_does_not_hold_up_a_drain(serve):

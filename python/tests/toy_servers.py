@@ -1,10 +1,13 @@
 """The connector in toy servers, whose caches are NumPy arrays of two heads."""
 
+import contextlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from engine import BLOCKS, Server
-from harness import noise, same_bytes, sequence
+from harness import Agent, noise, same_bytes, sequence
 from kvferry.vllm.layout import Cache, Table
 from kvferry.vllm.settings import Settings
 
@@ -44,3 +47,14 @@ def arrived(prefill, decode, tokens=40, layers=slice(LAYERS)):
     """Whether decode's usual blocks hold what prefill's do."""
     sent = sequence(prefill.memory[layers], [3, 1, 2], tokens)
     return same_bytes(sequence(decode.memory[layers], [4, 5, 6], tokens), sent)
+
+
+@contextlib.contextmanager
+def agent_again(agent, transport="quic"):
+    """Another agent on the same socket, but at another port."""
+    path = Path(agent.socket)
+    successor = Agent(path, path.with_name("identity"), transport)
+    try:
+        yield successor
+    finally:
+        successor.kill()

@@ -145,10 +145,11 @@ class Report:
     loads: list[Loaded] = field(default_factory=list)
     agents_down: int = 0
     """By how many the workers without an agent have grown, or fallen."""
+    moves: list[tuple[str, str]] = field(default_factory=list)
+    """The old and new address of each pool whose agent has come back elsewhere."""
 
     def __add__(self, other: "Report") -> "Report":
-        down = self.agents_down + other.agents_down
-        return Report(self.offers + other.offers, self.loads + other.loads, down)
+        return Report(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
     def __bool__(self) -> bool:
-        return bool(self.offers or self.loads or self.agents_down)
+        return any(vars(self).values())

@@ -64,7 +64,6 @@ class Offering:
         self._engine = engine
         self._model = model
         self._peer = replace(peer, streams=settings.stream, secret=secrets.token_hex(16))
-        self._identity = self._peer.identity()
         self._holds = holds
         self._tally = tally
         self._blocks_of = blocks_of
@@ -150,8 +149,8 @@ class Offering:
     def _params(
         self, prefill: _Prefill, available: bool, prompt: _Prompt | None = None
     ) -> dict[str, Any]:
-        found = {"do_remote_prefill": bool(prompt), "do_remote_decode": False, **self._identity}
-        found["remote_request_id"] = prefill.name.base
+        found: dict[str, Any] = {"do_remote_prefill": bool(prompt), "do_remote_decode": False}
+        found |= self._peer.identity() | {"remote_request_id": prefill.name.base}
         if self._settings.stream:
             # What makes a router post to both servers at once, from its next request on.
             found["transfer_mode"] = "push"

@@ -10,7 +10,7 @@ server must know of this one travels in `remote_engine_id`.
 import base64
 import json
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from .._arguments import MAX_LAYERS, MAX_TICKETS
@@ -44,7 +44,7 @@ class Peer:
     secret: str = field(default="", repr=False)
 
     def identity(self) -> dict[str, Any]:
-        text = base64.urlsafe_b64encode(json.dumps(asdict(self)).encode()).decode()
+        text = base64.urlsafe_b64encode(json.dumps(vars(self)).encode()).decode()
         return identity(_PEER_PREFIX + text, len(self.addresses))
 
     @classmethod

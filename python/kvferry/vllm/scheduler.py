@@ -71,7 +71,8 @@ class Scheduler:
         def restart(request_id: str) -> None:
             host.restart(self._requests[request_id])
 
-        addresses = [rank.address for _, rank in sorted(ranks.items())]
+        # All copies of the `Peer` share this list.
+        self._addresses = addresses = [rank.address for _, rank in sorted(ranks.items())]
         shortens = bool(engine.shorten)
         peer = params.Peer(addresses, model.layers, model.draft, engine.last_tokens, shortens)
         holds = Holds(host.block_pool, engine.tables, engine.workers, settings.keep_fraction, step)
@@ -149,6 +150,8 @@ class Scheduler:
 
     def hear(self, report: Report) -> None:
         self._workers_down += report.agents_down
+        for old, new in report.moves:
+            self._addresses[:] = [new if it == old else it for it in self._addresses]
         for number, end in report.offers:
             self._holds.ended(number, end)
         for loaded in report.loads:

@@ -39,7 +39,7 @@ class Turns:
         self._settings = settings
         self._engine = engine
         self._model = model
-        self._identity = peer.identity()
+        self._peer = peer
         self._grain = grain if all(table.keeps_all for table in engine.tables) else 0
         self._holds = holds
         self._loading = loading
@@ -58,7 +58,7 @@ class Turns:
             return None
         roles = {"do_remote_prefill": False, "do_remote_decode": True}
         history = {"remote_block_ids": [hashes], "remote_num_tokens": tokens}
-        return {**roles, **self._identity, "remote_request_id": key, **history}
+        return {**roles, **self._peer.identity(), "remote_request_id": key, **history}
 
     def claim(self, request: Any, given: dict[str, Any]) -> None:
         """Has prefill load the history that the params name, as far as it is the request's."""

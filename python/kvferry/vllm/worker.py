@@ -2,6 +2,7 @@
 
 from .._client import Client
 from .._pool import Pool
+from ..errors import Error
 from .layout import Layout
 from .marks import Marks
 from .messages import Report, Step
@@ -24,7 +25,8 @@ class Worker:
         alone: bool,
         offers: bool = True,
     ) -> None:
-        self._client = client
+        self._pool = pool
+        self._address = pool.address
         self._marks = marks
         self._alone = alone
         self._down = False
@@ -49,5 +51,13 @@ class Worker:
 
     def report(self) -> Report:
         """The offers and loads whose blocks kvferry no longer touches. Each is reported once."""
-        was_down, self._down = self._down, not self._client.available()
-        return Report(self.sender.ended(self._down), self._receiver.ended(), self._down - was_down)
+        was_down, was_at = self._down, self._address
+        try:
+            # Unlike `Client.available`, this also fails until a new agent has taken the pool.
+            self._pool.waiting(b"any key")
+            self._down, self._address = False, self._pool.address
+        except Error:
+            self._down = True
+        moves = [] if was_at == self._address else [(was_at, self._address)]
+        offers, loads = self.sender.ended(self._down), self._receiver.ended()
+        return Report(offers, loads, self._down - was_down, moves)

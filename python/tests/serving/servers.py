@@ -15,7 +15,9 @@ import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
-from harness import Agent, eventually
+import forking
+
+from harness import eventually
 
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,12 +40,6 @@ def free_port():
     raise OSError("no port is free")
 
 
-def again(agent, transport="quic"):
-    """Another agent on the same socket."""
-    path = Path(agent.socket)
-    return Agent(path, path.with_name("identity"), transport)
-
-
 def connector(agent, policy="recompute", **settings):
     return {
         "kv_connector": "KvferryConnector",
@@ -63,16 +59,22 @@ class Service:
         self.url = f"http://127.0.0.1:{self.port}"
         LOGS.mkdir(parents=True, exist_ok=True)
         self.log = LOGS / f"{name}.log"
-        command = [sys.executable, *arguments, *([] if port else [f"--port={self.port}"])]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=os.environ | (env or {}), process_group=0
-            )
+        self.log.write_text("")
+        arguments = [*arguments, *([] if port else [f"--port={self.port}"])]
+        self.process = self._launch(arguments, os.environ | (env or {}))
+
+    def _launch(self, arguments, env):
+        with self.log.open("a") as log:
+            command = [sys.executable, *arguments]
+            return subprocess.Popen(command, stdout=log, stderr=log, env=env, process_group=0)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        # A fork that has only just started has no group yet.
+        if self.process.poll() is None:
+            os.kill(self.process.pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             self.signal(signal.SIGKILL)
         self.process.wait()
@@ -123,9 +125,14 @@ class Service:
 
 class Server(Service):
     def __init__(self, name, transfer, options="", env=None, model=MODEL):
-        module = [Path(__file__).with_name("forking.py"), f"--model={model}"]
         options = [*f"{OPTIONS} {options}".split(), f"--kv-transfer-config={json.dumps(transfer)}"]
-        super().__init__(name, *module, *options, env=ONE_PROCESS | (env or {}))
+        super().__init__(name, f"--model={model}", *options, env=ONE_PROCESS | (env or {}))
+
+    def _launch(self, arguments, env):
+        # A fork could not import other packages than its parent has.
+        if env["PYTHONPATH"] != os.environ["PYTHONPATH"]:
+            return super()._launch([forking.__file__, *arguments], env)
+        return forking.Forked(arguments, self.log, env)
 
     def prefill(self, prompt, **options):
         options["max_tokens"] = 1

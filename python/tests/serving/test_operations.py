@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import models
 import pytest
-from servers import Server, again, connector, counting, new_prompt, start, vllm_router
+from servers import Server, connector, counting, new_prompt, start, vllm_router
 
 from harness import eventually, start_agents
+from toy_servers import agent_again
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +20,6 @@ def cluster(tmp_path_factory):
     models.save(folder, models.LLAMA)
     with contextlib.ExitStack() as stack:
         agents = stack.enter_context(start_agents())
-        stack.callback(lambda: agents[0].kill())
         agents[0].kill()
         several = connector(agents[1], "fail") | {
             "kv_connector": "MultiConnector",
@@ -31,10 +31,12 @@ def cluster(tmp_path_factory):
         decode = stack.enter_context(Server("operations-1", several, model=folder))
         eventually(lambda: prefill.answers() or "for the agent" in prefill.log.read_text(), 1500)
         assert not prefill.answers()
-        agents[0] = again(agents[0])
+        agents[0] = stack.enter_context(agent_again(agents[0]))
         for server in (prefill, decode):
             server.wait_until_ready()
-        yield SimpleNamespace(agents=agents, prefill=prefill, decode=decode, model=folder)
+        yield SimpleNamespace(
+            agents=agents, prefill=prefill, decode=decode, model=folder, stack=stack
+        )
 
 
 def assert_loads(prefill, decode, length=150):
@@ -63,7 +65,7 @@ def test_without_prefills_agent_decode_computes_and_never_tries_to_load(cluster,
     assert [decode.metric(*each) for each in series] == [before[0] + 1, *before[1:]]
 
     cluster.agents[0].process.wait(20)
-    cluster.agents[0] = again(cluster.agents[0])
+    cluster.agents[0] = cluster.stack.enter_context(agent_again(cluster.agents[0]))
     eventually(lambda: prefill.metric("kvferry_agent_available") == 1)
     assert_loads(prefill, decode)
 

@@ -102,6 +102,16 @@ def test_vllm_router_posts_in_turn_and_each_of_several_prompts_is_loaded(cluster
     eventually(lambda: cluster.prefill.metric("kv_cache_usage_perc") == 0, LEASE / 2)
 
 
+def test_what_llm_ds_sidecar_sends_in_turn_is_loaded(cluster):
+    prompt, options = new_prompt(40), {"headers": {"X-Request-Id": secrets.token_hex()}}
+    unset = ["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"]
+    params = {"do_remote_decode": True, "do_remote_prefill": False, **dict.fromkeys(unset)}
+    params = cluster.prefill.complete(prompt, params, max_tokens=1, **options)["kv_transfer_params"]
+    with counting(cluster.decode) as count:
+        assert cluster.decode.tokens(prompt, params, **options) == cluster.prefill.alone(prompt)
+    assert (count.computed, count.loaded) == (1, 39)
+
+
 def test_metrics_and_the_log_line_show_loads_and_what_became_of_the_rest(cluster):
     series = [
         ("loads_total", '"ok"'),

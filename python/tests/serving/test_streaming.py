@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pytest
 from servers import (
     Server,
-    again,
     connector,
     counting,
     example_router,
@@ -20,6 +19,7 @@ from servers import (
 )
 
 from harness import eventually, start_agents
+from toy_servers import agent_again
 
 BLOCK = 32
 # What llm-d's sidecar keeps of prefill's params to post at once, and of decode's for a next turn.
@@ -32,7 +32,6 @@ def cluster():
     """Both servers have room for 2,048 tokens. The policy is `fail`, so no failure goes unseen."""
     with contextlib.ExitStack() as stack:
         agents = stack.enter_context(start_agents(transport="tls"))
-        stack.callback(lambda: agents[0].kill())
         settings = {"stream": True, "bidirectional_kv_xfer": True, "keep_fraction": 1}
         options = f"--block-size {BLOCK} --num-gpu-blocks-override 66 --max-num-batched-tokens 512"
         prefill, decode = (
@@ -47,7 +46,9 @@ def cluster():
                 router.tokens(new_prompt(10))
             assert count.loaded == 9
         routers = dict(zip(["example", "vllm-router"], routers, strict=True))
-        yield SimpleNamespace(agents=agents, prefill=prefill, decode=decode, routers=routers)
+        yield SimpleNamespace(
+            agents=agents, prefill=prefill, decode=decode, routers=routers, stack=stack
+        )
 
 
 @pytest.fixture(params=["example", "vllm-router"])
@@ -174,7 +175,7 @@ def test_a_history_gives_way_to_new_work_and_is_then_computed(cluster):
 
 
 def test_the_fields_that_llm_d_keeps_are_enough(cluster):
-    """The sidecar is a Go program that no package holds, so this sends what it would."""
+    """This sends what the sidecar would, which is a Go program that the script does not build."""
 
     def through_sidecar(params, names):
         # Go reads every JSON number as a double.
@@ -220,7 +221,7 @@ def test_a_router_that_posts_at_once_outlasts_a_drain_of_prefills_agent(cluster,
     tried = decode.metric("kvferry_loads_total")
     assert (loaded(), decode.metric("kvferry_loads_total")) == (0, tried)
 
-    agents[0] = again(agents[0], "tls")
+    agents[0] = cluster.stack.enter_context(agent_again(agents[0], "tls"))
     eventually(lambda: prefill.metric("kvferry_agent_available") == 1)
     loaded()
     assert loaded() == 19
