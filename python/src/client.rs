@@ -45,8 +45,8 @@ impl Client {
         Ok(Pool(Arc::new(pool.map_err(raise)?).into()))
     }
 
-    fn available(&self) -> bool {
-        self.0.available()
+    fn available(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.0.available())
     }
 
     fn decline(&self, py: Python<'_>, tickets: Vec<String>, reader: Option<&str>) -> PyResult<()> {
@@ -108,10 +108,10 @@ impl Pool {
         timeout: Duration,
     ) -> PyResult<Option<Vec<Waiting>>> {
         let key = key.key()?;
-        let pulls = within(py, timeout, |wait| match timeout.is_zero() {
-            true => self.0.waiting(&key),
-            false => self.0.wait_for_pull_blocking(&key, wait),
-        })?;
+        let pulls = match timeout.is_zero() {
+            true => Some(py.detach(|| self.0.waiting(&key)).map_err(raise)?),
+            false => within(py, timeout, |wait| self.0.wait_for_pull_blocking(&key, wait))?,
+        };
         let fields = |it: WaitingPull| (it.skip_tokens, it.tokens, it.reader, it.request_id);
         Ok(pulls.filter(|all| !all.is_empty()).map(|all| all.into_iter().map(fields).collect()))
     }

@@ -47,6 +47,15 @@ def test_prefill_awaits_a_pull_that_outlasts_the_usual_wait(pair):
         assert pull.wait().tokens == 30
 
 
+def test_pulls_that_wait_for_attachments_do_not_crowd_their_channel(pair):
+    offers = [pair.prefill.offer([0], 1, ready=False, lease=100) for _ in range(8400)]
+    pulls = [pair.decode.pull(offer.ticket, [0], timeout=100) for offer in offers[:-1]]
+    # Its round trips come behind those of all the others.
+    offers[-1].advance(attachment=b"last")
+    assert pair.decode.pull(offers[-1].ticket, [0]).wait().attachment == b"last"
+    assert not any(pull.done() for pull in pulls)
+
+
 def test_one_sequence_is_put_together_from_two_pools(pair, clients):
     later = cache(3)
     first = pair.prefill.offer([2, 5], 20, b"first")

@@ -74,6 +74,9 @@ pub const SECRET_BYTES: usize = 16;
 pub const READERS: usize = 4096;
 /// Legs that wait for their offers in one client: four for each pull that a client can have open.
 pub const WAITING_LEGS: usize = 4 * OPEN_TRANSFERS;
+/// Legs on one channel. Besides its own, a pull has one that waits for the attachment, or several that
+/// fetch it.
+pub const CHANNEL_LEGS: usize = 4 * OPEN_TRANSFERS;
 /// Transfers that a client lists for `kvferry status`, which then fit a frame.
 pub const LISTED_TRANSFERS: usize = 1000;
 pub const OPAQUE_TAG_BYTES: usize = 256;

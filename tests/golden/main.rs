@@ -77,7 +77,7 @@ fn what_version_3_derives_keeps_its_value() {
     let key = Key::derive("0123456789abcdef", "request").unwrap();
     assert_eq!(
         kvferry::ticket_from(&address, &key, 300),
-        "kvf2_AMAAAgf7Lh39782riWdFIwEBBBAg-ywBtLUI0bZZKwn5-USjn7EahAEA-ywBEgjWXQ"
+        "kvf2_AMAAAgf7Lh39782riWdFIwEBBBAg-ywBtLUI0bZZKwn5-USjn7EahAEA-ywBAcKxLlE"
     );
     assert_eq!(
         file::hex(&codec::encode(&ReaderId::new(Some("decode")))),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kvferry::ErrorKind::*;
-use kvferry::{Blocks, CpDivides, Group};
+use kvferry::{Blocks, CpDivides, Group, Key};
 use kvferry_core::engine::{NewOffer, NewPull};
 use kvferry_core::wire::ticket::Ticket;
 
@@ -71,6 +71,30 @@ fn each_of_several_offers_has_its_own_fingerprint_checked() {
     scene.assert_refused(wrong, FingerprintMismatch, "another prompt");
     let extra = NewPull { later_fingerprints: vec![Vec::new(); 2], ..pull };
     scene.assert_refused(extra, InvalidArgument, "got 3 fingerprints");
+}
+
+#[test]
+fn an_earlier_offers_attachment_never_stands_in_for_the_last_ones() {
+    let (mut scene, mut pull) = offered(std::slice::from_ref(&(4..10)));
+    let key = Key::new("earlier");
+    let earlier = NewOffer { attachment: b"stale".into(), ..new_offer(key, BLOCKS, 4) };
+    scene.relay.offer(0, earlier).unwrap();
+    pull.tickets.extend(scene.relay.tickets(&[0], key));
+    let stats = scene.pull(1, pull).unwrap();
+    assert_eq!((stats.sources, stats.attachment), (2, Vec::new()));
+}
+
+#[test]
+fn a_state_moves_even_if_every_token_is_skipped() {
+    for shape in [all_layers(|group| group.state(true)), all_layers(|group| group.circular(4))] {
+        for tokens in [None, Some(TOKENS)] {
+            let mut scene = Scene::new(vec![shape.clone(); 2]);
+            scene.offer_with(|it| (it.blocks, it.first_token) = ([1].into(), TOKENS)).unwrap();
+            let pull =
+                NewPull { blocks: [2].into(), skip_tokens: TOKENS, tokens, ..scene.pull_of(&[0]) };
+            assert_eq!(scene.pull(1, pull).unwrap().bytes, 4 * 2 * 4 * 4 * 16);
+        }
+    }
 }
 
 #[test]

@@ -234,11 +234,12 @@ fn rows(
 ) -> Vec<(usize, [usize; 2])> {
     let end = tokens.end;
     match kind.keeps {
-        _ if tokens.is_empty() => Vec::new(),
+        _ if end == 0 => Vec::new(),
         Keeps::State(rows) => (0..rows).map(|row| (row, [row, end])).collect(),
         Keeps::Circular(_) => (kind.first_kept(end)..end)
             .map(|token| (token % group.capacity, [token, end]))
             .collect(),
+        _ if tokens.is_empty() => Vec::new(),
         _ => {
             let held = kind.entries(rank.seat, rank.tokens.end).enumerate();
             let covered =

@@ -7,7 +7,7 @@ use kvferry::{Key, OfferEnd};
 use kvferry_core::engine::{Event, NewPull};
 use kvferry_core::wire::PoolId;
 
-use crate::scene::{Scene, Shape, assert_names};
+use crate::scene::{Scene, Shape, TOKENS, assert_names};
 
 const NOW: Duration = Duration::ZERO;
 const MINUTE: Duration = Duration::from_secs(60);
@@ -70,13 +70,47 @@ fn an_id_serves_a_retry_once_its_offer_has_ended() {
 
 #[test]
 fn a_pull_that_gave_up_does_not_end_the_offer_of_its_retry() {
-    let mut scene = scene();
-    let pull = scene.relay.pull(1, patient(&scene)).unwrap();
-    scene.relay.settle_after(NOW);
-    scene.relay.workers[1].engine.end_pull(scene.relay.now, pull, Cancelled.because("aborted"));
-    assert_names(scene.pull_ending(NOW).unwrap(), Cancelled, "aborted");
-    scene.offer(0);
-    assert!(scene.pull(1, patient(&scene)).unwrap().bytes > 0);
+    for pull in [patient, |scene: &Scene| scene.pull_of(&[0])] {
+        let mut scene = scene();
+        let first = scene.relay.pull(1, pull(&scene)).unwrap();
+        scene.relay.settle_after(NOW);
+        scene.relay.workers[1].engine.end_pull(
+            scene.relay.now,
+            first,
+            Cancelled.because("aborted"),
+        );
+        assert_names(scene.pull_ending(NOW).unwrap(), Cancelled, "aborted");
+        scene.relay.pull(1, pull(&scene)).unwrap();
+        assert_eq!(scene.pull_ending(NOW), None);
+        scene.offer(0);
+        assert!(scene.pull_ending(NOW).unwrap().unwrap().bytes > 0);
+    }
+}
+
+#[test]
+fn a_rank_that_is_done_before_another_offers_counts_at_each_use_of_the_id() {
+    let mut scene = Scene::new([0, 1, 0, 1].map(|rank| Shape::default().rank(rank, 2)));
+    scene.key = self::scene().key;
+    for _ in 0..3 {
+        for rank in 0..2 {
+            scene.offer(rank);
+            assert!(scene.pull(2 + rank, scene.pull_of(&[0, 1])).unwrap().bytes > 0);
+        }
+        assert_eq!(scene.offer_endings(), [0, 1].map(|rank| (rank, OfferEnd::Released)));
+        scene.relay.events.clear();
+    }
+}
+
+#[test]
+fn a_pull_that_needs_nothing_ends_only_the_offer_of_its_own_prompt() {
+    for own in [true, false] {
+        let mut scene = scene();
+        let mut hit = NewPull { tokens: Some(TOKENS), skip_tokens: TOKENS, ..scene.pull_of(&[0]) };
+        hit.fingerprint.extend((!own).then_some(b'!'));
+        assert_eq!(scene.pull(1, hit).unwrap().sources, 0);
+        scene.offer(0);
+        assert_eq!(scene.offer_endings().len(), usize::from(own));
+    }
 }
 
 #[test]

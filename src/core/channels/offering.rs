@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::channel::Channel;
 use crate::engine::{Engine, Job};
 use crate::error::{Error, ErrorKind, Result, ensure};
-use crate::limits::OPEN_TRANSFERS;
+use crate::limits::CHANNEL_LEGS;
 use crate::order::{self, Line, Place, Waits};
 use crate::wire::frame::{Data, Message};
 use crate::wire::leg::Payload;
@@ -89,9 +89,9 @@ impl Offering {
                     "a leg names another pool than its channel"
                 );
                 ensure!(!end.names.contains_key(&theirs), Protocol, "a leg was opened twice");
-                // An honest client has no more pulls than this, and reads the answers to them.
-                let crowded = end.names.len().max(end.channel.unsent.len() / 4) >= OPEN_TRANSFERS;
-                ensure!(!crowded, Limit, "the limit is {OPEN_TRANSFERS} open pulls on one channel");
+                // An honest client has no more legs than this, and reads the answers to them.
+                let crowded = end.names.len().max(end.channel.unsent.len() / 2) >= CHANNEL_LEGS;
+                ensure!(!crowded, Limit, "the limit is {CHANNEL_LEGS} open legs on one channel");
                 self.opened += 1;
                 let id = LegId(FIRST_LEG + self.opened);
                 end.names.insert(theirs, id);

@@ -114,7 +114,7 @@ impl Blocks {
                 group.check_start("skip_tokens", tokens.start)?;
             }
             let entries = group.places(&stretch, seat)?.unwrap_or_else(|| self.extent(index));
-            if tokens.is_empty() || entries.is_empty() {
+            if (tokens.is_empty() && !group.moves_whole()) || entries.is_empty() {
                 let opaque = matches!(group.spec.kind, Kind::Opaque { .. });
                 ensure!(
                     tokens.is_empty() || !opaque,

@@ -121,9 +121,13 @@ impl GroupLayout {
     /// Whether libraries of earlier versions lack this kind of cache.
     pub fn needs_version_3(&self) -> bool {
         let Form { tokens_per_entry, replicated, .. } = self.form;
-        tokens_per_entry > 1
-            || replicated
-            || matches!(self.spec.kind, Kind::Circular(_) | Kind::State { .. })
+        tokens_per_entry > 1 || replicated || self.moves_whole()
+    }
+
+    /// Whether a pull takes all of it even if it skips every token. To have a sequence's tokens is not
+    /// to have its state.
+    pub fn moves_whole(&self) -> bool {
+        matches!(self.spec.kind, Kind::Circular(_) | Kind::State { .. })
     }
 
     pub fn tokens_per_entry(&self) -> usize {
@@ -134,7 +138,7 @@ impl GroupLayout {
     /// tokens.
     pub(super) fn kept(&self, Stretch { tokens, end }: &Stretch) -> Range<usize> {
         let start = match self.spec.kind {
-            _ if tokens.is_empty() => return 0..0,
+            _ if *end == 0 || (tokens.is_empty() && !self.moves_whole()) => return 0..0,
             Kind::State { rows } => return 0..rows,
             Kind::Circular(window) => end.saturating_sub(window as usize),
             Kind::Window(window) => tokens.start.max(end.saturating_sub(window as usize)),

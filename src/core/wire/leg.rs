@@ -157,7 +157,8 @@ pub enum News {
         #[serde(with = "serde_bytes")]
         unwanted: Vec<u8>,
         fingerprint: [u8; 16],
-        cancelled: bool,
+        /// Whether the pull has succeeded without this offer, which may then be yet to come.
+        unneeded: bool,
     },
     /// `Decline`, for one reader.
     DeclineAs(ReaderId),

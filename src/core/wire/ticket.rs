@@ -21,7 +21,7 @@ use crate::limits;
 #[serde(transparent)]
 pub struct Key {
     bytes: [u8; 16],
-    /// Only the offering pool needs to know, so tickets leave it out.
+    /// Only a ticket's printed form has it.
     #[serde(skip)]
     derived: bool,
 }
@@ -43,6 +43,8 @@ impl Key {
     ///
     /// The key can be used again once its offer has ended, as when a router retries under the same id.
     /// Two prompts can therefore meet under one key, so its offers must have a fingerprint.
+    ///
+    /// Derive it in each process that needs it. A serialised key comes back as one for a single use.
     pub fn derive(secret: impl AsRef<[u8]>, request_id: impl AsRef<[u8]>) -> Result<Self> {
         let (secret, id) = (secret.as_ref(), request_id.as_ref());
         ensure!(
@@ -115,7 +117,8 @@ pub fn ticket(address: &PoolAddress, key: &Key) -> String {
 /// puts a sequence together from several offers.
 pub fn ticket_from(address: &PoolAddress, key: &Key, first_token: usize) -> String {
     let ticket = Ticket { address: address.clone(), key: *key, first_token };
-    TICKET.print(&ticket, Supplement { context: address.context, first_token })
+    TICKET
+        .print(&ticket, Supplement { context: address.context, first_token, derived: key.derived })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +134,7 @@ pub struct Ticket {
 struct Supplement {
     context: Context,
     first_token: usize,
+    derived: bool,
 }
 
 impl Ticket {
@@ -154,8 +158,9 @@ impl FromStr for Ticket {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (ticket, first_token) = TICKET.parse(text, |ticket: &mut Self| &mut ticket.address)?;
-        Ok(Self { first_token, ..ticket })
+        let (ticket, Supplement { first_token, derived, .. }) =
+            TICKET.parse(text, |ticket: &mut Self| &mut ticket.address)?;
+        Ok(Self { first_token, key: Key { derived, ..ticket.key }, ..ticket })
     }
 }
 
@@ -179,7 +184,9 @@ impl Place {
 
 impl fmt::Display for PoolAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&ADDRESS.print(self, Supplement { context: self.context, first_token: 0 }))
+        f.write_str(
+            &ADDRESS.print(self, Supplement { context: self.context, ..Supplement::default() }),
+        )
     }
 }
 
@@ -212,12 +219,12 @@ impl Form {
         format!("{}{version}_{}", self.prefix, URL_SAFE_NO_PAD.encode(bytes))
     }
 
-    /// Returns the value and its first token. Errors never quote the text, which may hold a key.
+    /// Errors never quote the text, which may hold a key.
     fn parse<T: DeserializeOwned>(
         &self,
         text: &str,
         address: fn(&mut T) -> &mut PoolAddress,
-    ) -> Result<(T, usize)> {
+    ) -> Result<(T, Supplement)> {
         let Self { prefix, noun } = self;
         ensure!(
             text.len() <= limits::TICKET_BYTES,
@@ -250,15 +257,16 @@ impl Form {
             .ok()
             .and_then(|bytes| {
                 let (value, check) = bytes.split_last_chunk()?;
-                let (mut value, Supplement { context, first_token }) = match version {
+                let (mut value, supplement) = match version {
                     _ if crc(value) != *check => return None,
                     1 => (codec::decode(value).ok()?, Supplement::default()),
                     _ => codec::decode(value).ok()?,
                 };
-                let address = address(&mut value);
+                let (address, Supplement { context, first_token, .. }) =
+                    (address(&mut value), supplement);
                 address.context = context;
                 let sound = address.shard.check().is_ok() && context.fits(address.shard.tp_size);
-                (sound && first_token <= limits::TOKENS).then_some((value, first_token))
+                (sound && first_token <= limits::TOKENS).then_some((value, supplement))
             })
             .ok_or_else(|| malformed("it was cut short or altered"))
     }
@@ -284,7 +292,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_later_start_or_context_parallelism_takes_format_2() {
+    fn a_later_start_or_context_parallelism_takes_format_2() {
         let (mut sample, context) = (sample(), Context { size: 2, interleave: Some(16) });
         assert!(ticket(&sample.address, &sample.key).starts_with("kvf1_"));
         for change in [(Context::default(), 48), (context, 0), (context, 48)] {
@@ -302,6 +310,8 @@ mod tests {
     fn a_derived_key_depends_on_both_the_secret_and_the_id() {
         let key = |secret: &str, id: &str| Key::derive(secret.repeat(16), id);
         assert_eq!(key("a", "1"), key("a", "1"));
+        let sample = Ticket { key: key("a", "1").unwrap(), ..sample() };
+        assert_eq!(ticket(&sample.address, &sample.key).parse(), Ok(sample));
         assert!(key("a", "1") != key("a", "2") && key("a", "1") != key("b", "1"));
         for refused in [key("", "1"), key("a", ""), key("a", &"x".repeat(257))] {
             assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);

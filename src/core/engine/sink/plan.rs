@@ -92,6 +92,7 @@ impl Plan {
             || call.offer_wait != limits::OFFER_WAIT
             || !(call.skip_layers.is_empty() && call.skip_groups.is_empty())
             || starts != [0]
+            || call.tickets.iter().any(|ticket| ticket.key.split().1)
             || layout.context.is_parallel()
             || layout.groups.iter().any(|group| group.needs_version_3());
         let plan = Self { wanted: wanted.collect(), call, is_new, starts };
@@ -131,7 +132,8 @@ impl Plan {
             let own = (0..tickets.len()).filter(|&at| tickets[at].first_token == start);
             let origin = |at: usize| (&tickets[at].address.shard, tickets[at].address.context);
             let origins: Vec<_> = own.clone().map(origin).collect();
-            let (first_token, handover) = (start.max(*skip_tokens), starts.get(index + 1).copied());
+            let first_token = start.max(*skip_tokens).min(tokens.unwrap_or(usize::MAX));
+            let handover = starts.get(index + 1).copied();
             // What is true only at the sequence's end comes from its last offer.
             let wanted = |layer: usize| {
                 let kind = &layout.groups[layout.layers[layer].group].spec.kind;
@@ -146,8 +148,10 @@ impl Plan {
                 handover,
             }));
         }
-        // A reader still comes for the attachment.
-        portions.retain(|_| *tokens != Some(*skip_tokens) || reader.is_some());
+        // With no token to take, a reader still comes for the attachment, and any pull for a state.
+        let takes_state =
+            |it: &Portion| it.wants.iter().any(|want| layout.groups[want.group].moves_whole());
+        portions.retain(|it| *tokens != Some(*skip_tokens) || reader.is_some() || takes_state(it));
         Ok(portions)
     }
 

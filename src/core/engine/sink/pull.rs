@@ -252,10 +252,11 @@ impl Pull {
         });
         let plans = plans.collect::<Result<Vec<_>>>()?;
 
-        // The attachment is that of the offer which is furthest along in the sequence and the model.
+        // The attachment is that of the sequence's last offer, from as late in the model as there is one.
+        accepted.retain(|(leg, _)| leg.portion.handover.is_none());
         accepted.sort_by_key(|(leg, _)| {
-            let Ticket { address, first_token, .. } = self.ticket(leg);
-            (Reverse((*first_token, address.shard.layers.end)), address.shard.tp_rank)
+            let shard = &self.ticket(leg).address.shard;
+            (Reverse(shard.layers.end), shard.tp_rank)
         });
         for (leg, acceptance) in accepted {
             self.attachment.expect(leg.portion.ticket, acceptance.offer, acceptance.attachment)?;

@@ -91,7 +91,8 @@ pub(super) fn release(
         let (rank, fingerprint) = (rank.clone(), || digest(plan.fingerprint(index)));
         if plan.is_new {
             let (unwanted, fingerprint) = (unwanted.clone(), fingerprint());
-            out.notify(ticket, &News::Done { reader, rank, unwanted, fingerprint, cancelled });
+            let unneeded = !cancelled && !checked.contains(&index);
+            out.notify(ticket, &News::Done { reader, rank, unwanted, fingerprint, unneeded });
             continue;
         }
         if !checked.contains(&index) {

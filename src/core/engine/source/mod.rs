@@ -15,16 +15,15 @@ use std::time::{Duration, Instant};
 use self::asked::Early;
 pub use self::asked::WaitingPull;
 use self::budget::Budget;
-use self::history::{History, Past};
+use self::history::History;
 use self::offer::Offer;
 pub use self::offer::{Mark, NewOffer, Step, refusal};
-use self::releases::Releases;
 use self::serve::Served;
 use super::journal::Described;
 use super::{Event, OfferId, Output, Pool, check_transfer};
 use crate::error::{Result, ensure};
 use crate::limits;
-use crate::wire::leg::{News, Notice, Payload, ReaderId};
+use crate::wire::leg::{News, Notice, Payload};
 use crate::wire::local::ToAgent;
 use crate::wire::ticket::{Key, digest};
 use crate::wire::transfer::{Label, Outcome};
@@ -78,7 +77,6 @@ impl Source {
         check_transfer([&new.fingerprint], Some(new.tokens), self.offers.len())?;
         let mut offer = Offer::new(now, pool, state, new)?;
         let (key, keys) = (offer.key, self.pools.entry(pool).or_default());
-        let past = keys.history.get_mut(&key);
         ensure!(
             !keys.open.contains_key(&key),
             InvalidArgument,
@@ -86,16 +84,13 @@ impl Source {
              a derived key is free again once its offer has ended"
         );
         ensure!(
-            !matches!(past, Some(Past::Ended { reusable: false, .. })),
+            !keys.history.is_spent(&key),
             InvalidArgument,
             "this pool has made an offer under that key before; each offer needs a key of its own, \
              unless the key is derived from a request's id"
         );
-        if let Some(Past::Early { releases, doubtful }) = past
-            && !(offer.reusable && *doubtful)
-        {
-            offer.releases = std::mem::take(releases);
-        }
+        let fingerprint = offer.reusable.then(|| digest(&offer.fingerprint));
+        offer.releases = keys.history.take_releases(&key, fingerprint);
         tracing::debug!(request = %key.request(), tokens = offer.tokens, "offered");
 
         let id = self.last_id.fresh();
@@ -158,14 +153,8 @@ impl Source {
         let Some((id, offer)) =
             keys.open.get(&key).and_then(|&id| Some((id, self.offers.get_mut(&id)?)))
         else {
-            if !matches!(news, News::Renew(_) | News::Expect { .. })
-                && let Past::Early { releases, doubtful } = keys.history.entry(key)
-            {
-                *doubtful |= !matches!(news, News::Done { cancelled: false, .. });
-                count(news, releases);
-                self.retry_early(now, (pool, key), out);
-            }
-            return;
+            keys.history.foresee(key, news);
+            return self.retry_early(now, (pool, key), out);
         };
         let is_stray = |theirs: &[u8; 16]| digest(&offer.fingerprint) != *theirs;
         match news {
@@ -180,7 +169,7 @@ impl Source {
             News::Done { fingerprint, .. } if is_stray(&fingerprint) => {}
             _ if offer.readers.is_none() => {}
             news => {
-                count(news, &mut offer.releases);
+                offer.releases.count(&news);
                 self.end_if_released(id, out);
             }
         }
@@ -207,7 +196,7 @@ impl Source {
             self.leases.remove(&(offer.deadline, id));
             if let Some(keys) = self.pools.get_mut(&offer.pool) {
                 keys.open.remove(&offer.key);
-                *keys.history.entry(offer.key) = Past::Ended { end, reusable: offer.reusable };
+                keys.history.ended(offer.key, end, offer.reusable);
             }
             for leg in std::mem::take(&mut offer.legs) {
                 let Some(served) = self.served.remove(&leg) else { continue };
@@ -264,15 +253,5 @@ impl Source {
         early.chain(served).chain(idle.map(move |offer| -> Described<'_> {
             (offer.timeline.began, Box::new(move || offer.describe(now)))
         }))
-    }
-}
-
-fn count(news: News, releases: &mut Releases) {
-    match news {
-        News::Release(rank) => releases.release_unnamed(&rank),
-        News::Done { reader, rank, unwanted, .. } => releases.release(reader, &rank, &unwanted),
-        News::Decline => releases.decline(ReaderId::default()),
-        News::DeclineAs(reader) => releases.decline(reader),
-        News::Renew(_) | News::Expect { .. } => {}
     }
 }

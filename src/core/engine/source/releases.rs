@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::geometry::Shard;
 use crate::limits;
 use crate::wire::OfferEnd;
-use crate::wire::leg::ReaderId;
+use crate::wire::leg::{News, ReaderId};
 
 /// Of all readers that are not done yet: sixteen engines of the largest size.
 const MOST_RANKS: usize = 16 * limits::TP_SIZE as usize;
@@ -49,15 +49,25 @@ impl Releases {
         Ok(())
     }
 
+    pub fn count(&mut self, news: &News) {
+        match news {
+            News::Release(rank) => self.release_unnamed(rank),
+            News::Done { reader, rank, unwanted, .. } => self.release(*reader, rank, unwanted),
+            News::Decline => self.decline(ReaderId::default()),
+            News::DeclineAs(reader) => self.decline(*reader),
+            News::Renew(_) | News::Expect { .. } => {}
+        }
+    }
+
     /// A release by a pull that names no reader.
-    pub fn release_unnamed(&mut self, rank: &Shard) {
+    fn release_unnamed(&mut self, rank: &Shard) {
         if !self.strays.remove(&(rank.tp_size, rank.tp_rank)) {
             self.release(ReaderId::default(), rank, &[]);
         }
     }
 
     /// `unwanted` has a bit for each of the model's layers that needs no release.
-    pub fn release(&mut self, id: ReaderId, rank: &Shard, unwanted: &[u8]) {
+    fn release(&mut self, id: ReaderId, rank: &Shard, unwanted: &[u8]) {
         if rank.check().is_err() || self.ranks >= MOST_RANKS || self.admit(id).is_err() {
             return;
         }
@@ -89,7 +99,7 @@ impl Releases {
         }
     }
 
-    pub fn decline(&mut self, id: ReaderId) {
+    fn decline(&mut self, id: ReaderId) {
         if self.admit(id).is_ok()
             && let Some(Reader { end: end @ None, .. }) = self.readers.get_mut(&id)
         {
