@@ -132,8 +132,11 @@ def _unused_models():
 
 class Server(Service):
     def __init__(self, name, model, options="", env=None, fork=True):
-        options = f"--model-path {model} {OPTIONS} --nccl-port {next(_PORTS)} {options}"
-        options += f" --admin-api-key {ADMIN_KEY}"
+        options = f"--model-path {model} {OPTIONS} --admin-api-key {ADMIN_KEY} {options}"
+        # By default, recurrent states would take half of the machine's memory.
+        options += " --max-mamba-cache-size 64"
+        if "--dp " not in options:  # Each replica needs a port of its own.
+            options += f" --nccl-port {next(_PORTS)}"
         if OVERLAP in options.split():
             options = " ".join(it for it in options.split() if not it.endswith(OVERLAP))
         env = {

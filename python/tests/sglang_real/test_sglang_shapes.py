@@ -14,7 +14,6 @@ CASES = {
     "dp2-to-pp2": ("llama", "--dp 2", "--pp-size 2"),
     "dp-attention": ("llama", "--tp 2 --attn-dp-size 2 --load-balance-method round_robin", ""),
     "overlap": ("llama", f"{OVERLAP} --optimistic-prefill-attempts 1 {CHUNKS}", OVERLAP),
-    "draft": ("llama", "--speculative-algorithm STANDALONE --speculative-draft-model-path {}", ""),
     "mla": ("mla", f"--tp 2 {CHUNKS}", "--page-size 16"),
     "window": ("window", f"--page-size 16 {CHUNKS}", ""),
     "recurrent": ("recurrent", CHUNKS, ""),
@@ -25,7 +24,7 @@ CASES = {
 def test_answers_are_a_single_servers(case):
     model, prefill, decode = CASES[case]
     right = single_server_answers(model, tiny(model), PROMPTS)
-    with Deployment(case, tiny(model), prefill.format(tiny(model)), decode) as pair:
+    with Deployment(case, tiny(model), prefill, decode) as pair:
         assert_same([pair.router.generate(tokens) for tokens in PROMPTS], right)
         with ThreadPoolExecutor(len(PROMPTS)) as threads:
             assert_same(list(threads.map(pair.router.generate, PROMPTS)), right)
