@@ -41,7 +41,8 @@ pub(super) struct Config {
 
 impl Config {
     pub fn new(mut fields: Object) -> Result<Self> {
-        let mut model_type = model_type(&fields)?.ok_or_else(|| {
+        let recognized = || families::recognize(&fields).map(String::from);
+        let mut model_type = model_type(&fields)?.or_else(recognized).ok_or_else(|| {
             invalid("`model_type` is missing: give the config.json of a transformers model")
         })?;
         let wrapped = WRAPPERS.iter().find(|(outer, _)| *outer == model_type).map(|pair| pair.1);
@@ -96,6 +97,11 @@ impl Config {
     pub fn name(&self, field: &str) -> String {
         let spelling = self.stated(field).next().map_or(field.into(), |(name, _)| name);
         format!("`{}{}`", self.prefix, spelling.escape_debug())
+    }
+
+    /// The name under which the file gives the field as a list, if it does.
+    pub fn spelling_of_list(&self, field: &str) -> Option<String> {
+        self.stated(field).find(|(_, value)| value.is_array()).map(|(name, _)| name)
     }
 
     /// The field's value, or its default if it is absent. Null is `None`.

@@ -33,6 +33,9 @@ pub use options::{KvDtype, Options, parse_tokens};
 use ranks::Ranks;
 use weights::Weights;
 
+/// What a checkpoint calls its config: transformers' name, and then Mistral's.
+const CONFIG_FILES: [&str; 2] = ["config.json", "params.json"];
+
 /// What a `config.json` says about a model's KV cache and weights.
 #[derive(Clone, Debug)]
 pub struct Model {
@@ -105,14 +108,19 @@ pub struct Plan {
 
 impl Model {
     /// Reads a `config.json`, or the one in a folder, and a file beside it that says how the weights
-    /// are quantized, such as `hf_quant_config.json`.
+    /// are quantized, such as `hf_quant_config.json`. A folder may have Mistral's `params.json` instead.
     ///
     /// Fails as [`Model::from_json`] does, or if such a file is needed and cannot be read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let file = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
+        let [usual, mistral] = CONFIG_FILES.map(|name| path.join(name));
+        let file = match () {
+            _ if !path.is_dir() => path.to_owned(),
+            _ if usual.symlink_metadata().is_err() && mistral.exists() => mistral,
+            _ => usual,
+        };
         // A config saved under another name has left its checkpoint, and its neighbours are strangers.
-        let folder = file.parent().filter(|_| file.ends_with("config.json"));
+        let folder = file.parent().filter(|_| CONFIG_FILES.iter().any(|name| file.ends_with(name)));
         let remedy = if file.exists() { "" } else { ": give a config.json or a folder with one" };
         json::read(&file)
             .and_then(|text| Self::new(&text, folder))

@@ -92,6 +92,7 @@ impl LayerFields<'_> {
             {
                 "num_global_key_value_heads".into()
             }
+            (Heads::Inkling, _) if self.slides => return Ok(format!("swa_{usual}")),
             (Heads::MiMo | Heads::Step, _) if self.slides => format!("swa_{usual}"),
             (Heads::Laguna, "num_attention_heads") => format!("{usual}_per_layer.{}", self.index),
             _ => usual.into(),
@@ -138,7 +139,7 @@ impl LayerFields<'_> {
         let config = self.config;
         let field = self.field("head_dim")?;
         let stated = match config.family.heads {
-            Heads::Multi | Heads::BigCode | Heads::Falcon | Heads::Latent => None,
+            Heads::Multi | Heads::BigCode | Heads::Falcon | Heads::Latent | Heads::Zamba => None,
             Heads::ChatGlm => config.optional("kv_channels", SMALL)?,
             Heads::Single => Some(config.required(&field, SMALL)?),
             _ => config.optional(&field, SMALL)?,
@@ -155,6 +156,9 @@ impl LayerFields<'_> {
             heads.field,
             heads.value
         );
+        if config.family.heads == Heads::Zamba {
+            return Ok(2 * hidden / heads.value);
+        }
         // Null could mean either the family's head size or the quotient.
         match config.default(&field) {
             Some(default) if default != hidden / heads.value => config.required(&field, SMALL),

@@ -1,6 +1,7 @@
 //! What each layer keeps for a sequence. Nothing here is guessed: a gap is an error.
 
 mod attention;
+mod convolution;
 mod recurrent;
 mod refusals;
 mod schedule;
@@ -21,6 +22,7 @@ pub(super) use store::{Count, Store};
 // Far above any model, and low enough that no sum of products in the planner overflows a `u128`.
 const LAYERS: RangeInclusive<u128> = 1..=4096;
 const LAYER_INDEX: RangeInclusive<u128> = 0..=4096;
+const PASSES: RangeInclusive<u128> = 1..=64;
 const SMALL: RangeInclusive<u128> = 1..=1 << 16;
 const HIDDEN: RangeInclusive<u128> = 1..=1 << 20;
 const TOKENS: RangeInclusive<u128> = 1..=u64::MAX as u128;
@@ -70,11 +72,12 @@ impl Cache {
 
 impl Layer {
     fn new(config: &Config, kind: &Kind, index: usize, count: usize) -> Result<Self> {
-        let mut stores = recurrent::ngram_convolution(config, index, count)?;
+        let mut stores = convolution::after_ngrams(config, index, count)?;
         let (mut attention, mut sparse, mut state) = (None, Sparse::default(), None);
         if let Some(span) = kind.attention {
             let heads = Attention::new(config, span, index, count)?;
-            stores.extend(heads.store(span));
+            stores.extend((0..schedule::passes(config)?).flat_map(|_| heads.store(span)));
+            stores.extend(convolution::around_attention(config, &heads)?);
             sparse = Sparse::new(config, span, &heads, (index, count), &mut stores)?;
             attention = Some(heads);
         }

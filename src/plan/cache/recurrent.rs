@@ -3,7 +3,7 @@
 use super::store::{Count, Entries, Store, Width};
 use super::{HIDDEN, SMALL};
 use crate::plan::config::Config;
-use crate::plan::families::{Index, Recurrent};
+use crate::plan::families::Recurrent;
 use kvferry_core::error::Result;
 
 #[derive(Clone, Debug)]
@@ -52,6 +52,16 @@ impl State {
                 let inner = heads.value * dim;
                 (heads, inner, dim, 3 * inner, size("linear_conv_kernel_dim")?)
             }
+            Recurrent::Lightning | Recurrent::Ling => {
+                // transformers overwrites Ling's `head_dim`, and saves it under this name.
+                let saved = config.states("linear_head_dim");
+                let dim = size(if saved { "linear_head_dim" } else { "head_dim" })?;
+                let heads = count("num_attention_heads")?;
+                let inner = heads.value * dim;
+                let delta = kind == Recurrent::Ling && is_ling_3(config);
+                let length = if delta { size("linear_conv_kernel_dim")? } else { 0 };
+                (heads, inner, dim, 3 * inner, length)
+            }
             Recurrent::Convolution => {
                 let heads = Count::read(config, "hidden_size", HIDDEN)?;
                 (heads, hidden()?, 0, hidden()?, size("conv_L_cache")?)
@@ -83,6 +93,13 @@ impl State {
     }
 }
 
+/// Ling 2.5 and Ling 3 share a `model_type`. SGLang tells them apart by the convolution, and vLLM
+/// by the class.
+fn is_ling_3(config: &Config) -> bool {
+    let class = config.fields.get("architectures").and_then(|names| names[0].as_str());
+    config.states("linear_conv_kernel_dim") || class.is_some_and(|class| class.contains("V3"))
+}
+
 fn mamba2_head_dim(config: &Config, heads: u128) -> Result<u128> {
     if !config.get("mamba_head_dim")?.is_some_and(|dim| dim == "auto") {
         return config.required("mamba_head_dim", SMALL);
@@ -96,16 +113,4 @@ fn mamba2_head_dim(config: &Config, heads: u128) -> Result<u128> {
         return Err(config.refusal("mamba_num_heads", &what));
     }
     Ok(inner / heads)
-}
-
-/// The state of the convolution that follows Qwen 4's n-gram embeddings, in the layers with them.
-pub(super) fn ngram_convolution(config: &Config, layer: usize, count: usize) -> Result<Vec<Store>> {
-    let listed = || config.layer_list("ple_layer_ids", 1..count + 1).map(Option::unwrap_or_default);
-    if config.family.index != Some(Index::Qwen) || !listed()?.contains(&(layer + 1)) {
-        return Ok(Vec::new());
-    }
-    let size = |field| config.required(field, SMALL);
-    let entries = Entries::Fixed((size("ple_conv_kernel_size")? - 1) * size("ngram_size")?);
-    let channels = size("hc_count")? * config.required("hidden_size", HIDDEN)?;
-    Ok(vec![Store::whole(entries, channels, Width::Compute)])
 }

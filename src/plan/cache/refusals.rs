@@ -51,8 +51,18 @@ fn unsupported(config: &Config, field: &str, value: &Value) -> Option<&'static s
         "kv_sharing_modes" | "kv_source_layers" | "use_cla" => ("layers share a cache", false),
         "compress_ratios" => ("the cache is compressed", family.layers == Layers::Compressed),
         "index_topk" => ("sparse attention keeps an index too", family.index.is_some()),
+        "dsa" => ("sparse attention keeps an index too", false),
+        "use_mla" => {
+            let described = !config.is_listed() && config.states("kv_lora_rank");
+            ("the cache is a latent", family.heads == Heads::Latent || described)
+        }
+        "num_loops" | "total_ut_steps" => {
+            ("layers run more than once", family.layers == Layers::Looped || value == 1)
+        }
         "sliding_window" => {
-            ("engines differ in what they keep", family.layers != Layers::NemotronH)
+            let differ = matches!(family.layers, Layers::NemotronH | Layers::Lightning)
+                || config.model_type == "mistral_large_3";
+            ("engines differ in what they keep", !differ)
         }
         "index_kpool" => ("the index is pooled", family.index == Some(Index::Pooled)),
         _ => return None,

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::{LAYER_INDEX, LAYERS, TOKENS};
+use super::{LAYER_INDEX, LAYERS, PASSES, TOKENS};
 use crate::plan::config::Config;
-use crate::plan::families::{Index, Layers};
+use crate::plan::families::{Heads, Index, Layers};
 use crate::plan::invalid;
 use crate::plan::json::show;
 use kvferry_core::error::{Result, ensure};
@@ -53,7 +53,10 @@ pub(super) fn kinds(config: &Config) -> Result<Vec<Kind>> {
     if config.family.layers == Layers::NemotronH {
         return nemotron_h(config);
     }
-    let count = config.required("num_hidden_layers", LAYERS)? as usize;
+    let doubled = config.family.layers == Layers::Doubled;
+    let count =
+        config.required(if doubled { "num_layers" } else { "num_hidden_layers" }, LAYERS)?;
+    let count = count as usize;
     let mut kinds: Vec<_> = match config.per_layer("layer_types", count)? {
         Some(types) => types.iter().map(|name| named(config, name)).collect::<Result<_>>()?,
         None => (0..count).map(|index| implied(config, index, count)).collect::<Result<_>>()?,
@@ -62,6 +65,15 @@ pub(super) fn kinds(config: &Config) -> Result<Vec<Kind>> {
         kinds[count - 1] = FULL;
     }
     Ok(kinds)
+}
+
+/// How many times a token passes through each layer's attention. Each pass has a cache of its own.
+pub(super) fn passes(config: &Config) -> Result<usize> {
+    Ok(match config.family.layers {
+        Layers::Looped => config.required("num_loops", PASSES)? as usize,
+        Layers::Doubled => 2,
+        _ => 1,
+    })
 }
 
 fn named(config: &Config, name: &Value) -> Result<Kind> {
@@ -74,8 +86,15 @@ fn named(config: &Config, name: &Value) -> Result<Kind> {
     // The usual names would leave out a part of these families' layers.
     let own_rule_only = matches!(family.layers, Layers::Parallel | Layers::Nas)
         || family.index == Some(Index::SharedCompressed);
+    let convolves = matches!(family.heads, Heads::Inkling | Heads::Zaya);
+    let zamba = family.heads == Heads::Zamba;
     match name.as_str().unwrap_or_default() {
-        "hybrid" if family.layers == Layers::Parallel => Ok(Kind { recurrent: true, ..FULL }),
+        "hybrid" if family.layers == Layers::Parallel || zamba => {
+            Ok(Kind { recurrent: true, ..FULL })
+        }
+        "hybrid" if convolves => Ok(FULL),
+        "hybrid_sliding" if convolves => sliding(config),
+        "linear_attention" | "mamba" if zamba => Ok(Kind { block: Block::Absent, ..RECURRENT }),
         "full_attention" | "attention" if !own_rule_only && !compresses => Ok(FULL),
         "sliding_attention" if !own_rule_only => sliding(config),
         "chunked_attention" if !own_rule_only => windowed(config, "attention_chunk_size"),
@@ -115,7 +134,7 @@ fn implied(config: &Config, index: usize, count: usize) -> Result<Kind> {
     let slides_if = |slides| if slides { sliding(config) } else { Ok(FULL) };
     let attends_if = |attends| Ok(if attends { FULL } else { RECURRENT });
     match config.family.layers {
-        Layers::Full => Ok(FULL),
+        Layers::Full | Layers::Looped | Layers::Doubled => Ok(FULL),
         Layers::Listed => Err(config.refusal("layer_types", "is missing")),
         Layers::Sliding => slides_if(has_window()?),
         Layers::Period(period) => slides_if(within(period)),
@@ -130,6 +149,7 @@ fn implied(config: &Config, index: usize, count: usize) -> Result<Kind> {
             let marked = config.marks("hybrid_layer_pattern", index, count)?;
             slides_if(marked.unwrap_or(index > 0 && within(6)))
         }
+        Layers::Inkling => slides_if(listed("local_layer_ids")?.unwrap_or(within(6))),
         Layers::Llama4 => {
             let chunked = config.get("attention_chunk_size")?.is_some() && has_rope()?;
             if chunked { windowed(config, "attention_chunk_size") } else { Ok(FULL) }
@@ -157,6 +177,22 @@ fn implied(config: &Config, index: usize, count: usize) -> Result<Kind> {
         Layers::Nas => nas(config, index, count),
         Layers::Recurrent | Layers::NemotronH => Ok(RECURRENT),
         Layers::Interval => attends_if(!period("full_attention_interval")?),
+        Layers::Ling => {
+            let field = "layer_group_size";
+            if !(count as u128).is_multiple_of(config.required(field, LAYERS)?) {
+                let what = "does not divide the layers, and engines differ in what the rest keep";
+                return Err(config.refusal(field, what));
+            }
+            attends_if(!period(field)?)
+        }
+        Layers::Lightning => {
+            let marked = config.marks("attn_type_list", index, count)?;
+            attends_if(marked.ok_or_else(|| config.refusal("attn_type_list", "is missing"))?)
+        }
+        Layers::Solar => {
+            let attends = listed("gqa_layers")?;
+            attends_if(attends.ok_or_else(|| config.refusal("gqa_layers", "is missing"))?)
+        }
         Layers::Jamba => {
             let period = config.required("attn_layer_period", LAYERS)?;
             attends_if(position % period == config.required("attn_layer_offset", 0..=period - 1)?)

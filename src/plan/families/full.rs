@@ -120,6 +120,14 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["hunyuan_v1_dense", "hunyuan_v1_moe"],
+        shape: Some([32, 4096, 32, 11008, 290943]),
+        defaults: "num_experts: 1",
+        aliases: &[&["head_dim", "attention_head_dim"], &["n_shared_experts", "num_shared_expert"]],
+        mlp: Mlp::Experts,
+        ..UNLISTED
+    },
+    Family {
         names: &["hy_v3"],
         shape: Some([80, 4096, 64, 13312, 120832]),
         defaults: "num_key_value_heads: 8, head_dim: 128, num_experts: 192,
@@ -137,6 +145,7 @@ pub(super) const FAMILIES: &[Family] = &[
         mlp: Mlp::Experts,
         ..UNLISTED
     },
+    Family { names: &["nanbeige"], layers: Layers::Looped, ..UNLISTED },
     Family {
         names: &["nemotron"],
         shape: Some([32, 6144, 48, 24576, 256000]),
@@ -167,9 +176,21 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["ouro"],
+        aliases: &[&["num_loops", "total_ut_steps"]],
+        layers: Layers::Looped,
+        ..UNLISTED
+    },
+    Family {
         names: &["phi"],
         shape: Some([24, 2048, 32, 8192, 51200]),
         mlp: Mlp::Plain,
+        ..UNLISTED
+    },
+    Family {
+        names: &["phi3small"],
+        defaults: "tie_word_embeddings: true",
+        aliases: &[&["intermediate_size", "ff_intermediate_size"]],
         ..UNLISTED
     },
     Family { names: &["qwen"], heads: Heads::Multi, mlp: Mlp::Halved, ..UNLISTED },
@@ -185,6 +206,14 @@ pub(super) const FAMILIES: &[Family] = &[
         names: &["qwen3_vl_text"],
         shape: Some([32, 4096, 32, 22016, 151936]),
         defaults: "num_key_value_heads: 32, head_dim: 128",
+        ..UNLISTED
+    },
+    Family {
+        names: &["sarvam_moe"],
+        shape: Some([19, 4096, 64, 8192, 262144]),
+        defaults: "num_key_value_heads: 4, head_dim: 64, num_experts: 128, num_experts_per_tok: 6,
+            moe_intermediate_size: 1024, n_shared_experts: 1, first_k_dense_replace: 1",
+        mlp: Mlp::DeepSeekExperts,
         ..UNLISTED
     },
     Family {

@@ -9,10 +9,10 @@ const KDA: &[&[&str]] = &[
 ];
 
 const MAMBA2: &[&[&str]] = &[
-    &["mamba_num_heads", "mamba_n_heads"],
+    &["mamba_num_heads", "mamba_n_heads", "n_mamba_heads"],
     &["mamba_head_dim", "mamba_d_head"],
     &["ssm_state_size", "mamba_d_state"],
-    &["n_groups", "mamba_n_groups"],
+    &["n_groups", "mamba_n_groups", "mamba_ngroups"],
     &["conv_kernel", "mamba_d_conv"],
     &["head_dim", "attention_head_dim"],
     &["layer_types", "layers_block_type"],
@@ -22,6 +22,19 @@ const QWEN4: &[&[&str]] =
     &[&["index_head_dim", "indexer_head_dim"], &["index_n_heads", "indexer_n_heads"]];
 
 pub(super) const FAMILIES: &[Family] = &[
+    Family {
+        names: &["bailing_hybrid"],
+        shape: Some([42, 2560, 32, 6144, 157184]),
+        defaults: "head_dim: 128, kv_lora_rank: 512, qk_rope_head_dim: 64, qk_nope_head_dim: 128,
+            v_head_dim: 128, num_experts: 512, num_experts_per_tok: 8, moe_intermediate_size: 768,
+            n_shared_experts: 1, first_k_dense_replace: 2, layer_group_size: 6",
+        aliases: &[&["linear_conv_kernel_dim", "short_conv_kernel_size"]],
+        heads: Heads::Latent,
+        layers: Layers::Ling,
+        recurrent: Some(Recurrent::Ling),
+        mlp: Mlp::DeepSeekExperts,
+        ..UNLISTED
+    },
     Family {
         names: &["bamba"],
         shape: Some([32, 4096, 32, 14336, 128000]),
@@ -68,6 +81,22 @@ pub(super) const FAMILIES: &[Family] = &[
         layers: Layers::Recurrent,
         recurrent: Some(Recurrent::Mamba2),
         mlp: Mlp::GraniteExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["inkling_text"],
+        shape: Some([66, 6144, 64, 24576, 201024]),
+        defaults: "num_key_value_heads: 8, head_dim: 128, swa_num_attention_heads: 64,
+            swa_num_key_value_heads: 16, swa_head_dim: 128, sliding_window: 512, conv_kernel: 4,
+            num_experts: 256, num_experts_per_tok: 6, n_shared_experts: 2",
+        aliases: &[
+            &["sliding_window", "sliding_window_size"],
+            &["conv_kernel", "conv_kernel_size", "sconv_kernel_size"],
+            &["first_k_dense_replace", "dense_mlp_idx"],
+        ],
+        heads: Heads::Inkling,
+        layers: Layers::Inkling,
+        mlp: Mlp::Experts,
         ..UNLISTED
     },
     Family {
@@ -119,6 +148,21 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["mamba", "falcon_mamba"],
+        shape: Some([32, 768, 0, 0, 50280]),
+        defaults: "mamba_d_state: 16, mamba_d_conv: 4, mamba_expand: 2, tie_word_embeddings: true",
+        aliases: &[
+            &["mamba_d_state", "state_size"],
+            &["mamba_d_conv", "conv_kernel"],
+            &["mamba_expand", "expand"],
+            &["mamba_dt_rank", "time_step_rank"],
+        ],
+        layers: Layers::Recurrent,
+        recurrent: Some(Recurrent::Mamba),
+        mlp: Mlp::Absent,
+        ..UNLISTED
+    },
+    Family {
         names: &["mamba2"],
         shape: Some([64, 4096, 0, 0, 32768]),
         defaults: "mamba_num_heads: 128, mamba_head_dim: 64, ssm_state_size: 128, n_groups: 8,
@@ -131,6 +175,13 @@ pub(super) const FAMILIES: &[Family] = &[
         layers: Layers::Recurrent,
         recurrent: Some(Recurrent::Mamba2),
         mlp: Mlp::Absent,
+        ..UNLISTED
+    },
+    Family {
+        names: &["minimax", "minimax_m1", "minimax_text_01"],
+        layers: Layers::Lightning,
+        recurrent: Some(Recurrent::Lightning),
+        mlp: Mlp::Experts,
         ..UNLISTED
     },
     Family {
@@ -238,6 +289,35 @@ pub(super) const FAMILIES: &[Family] = &[
         layers: Layers::Interval,
         recurrent: Some(Recurrent::DeltaNet),
         index: Some(Index::Qwen),
+        ..UNLISTED
+    },
+    Family {
+        names: &["solar_open2"],
+        aliases: KDA,
+        layers: Layers::Solar,
+        recurrent: Some(Recurrent::Kda),
+        mlp: Mlp::DeepSeekExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["zamba2"],
+        shape: Some([54, 2560, 32, 0, 32000]),
+        defaults: "mamba_num_heads: 8, mamba_head_dim: 'auto', mamba_expand: 2, ssm_state_size: 64,
+            n_groups: 1, conv_kernel: 4, num_mem_blocks: 1, tie_word_embeddings: true",
+        aliases: MAMBA2,
+        heads: Heads::Zamba,
+        layers: Layers::Listed,
+        recurrent: Some(Recurrent::Mamba2),
+        ..UNLISTED
+    },
+    Family {
+        names: &["zaya"],
+        shape: Some([40, 2048, 8, 0, 262272]),
+        defaults: "num_key_value_heads: 2, head_dim: 128, cca_time0: 2, cca_time1: 2,
+            num_experts: 16, num_experts_per_tok: 1, moe_intermediate_size: 2048,
+            tie_word_embeddings: true",
+        heads: Heads::Zaya,
+        mlp: Mlp::QwenExperts,
         ..UNLISTED
     },
 ];

@@ -92,6 +92,18 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["longcat_flash", "longcat_flash_ngram"],
+        shape: Some([0, 6144, 64, 12288, 131072]),
+        defaults: "num_layers: 28, kv_lora_rank: 512, q_lora_rank: 1536, qk_rope_head_dim: 64,
+            qk_nope_head_dim: 128, v_head_dim: 128, num_experts: 512, num_experts_per_tok: 12,
+            moe_intermediate_size: 2048",
+        aliases: &[&["moe_intermediate_size", "expert_ffn_hidden_size"]],
+        heads: Heads::Latent,
+        layers: Layers::Doubled,
+        mlp: Mlp::LongCat,
+        ..UNLISTED
+    },
+    Family {
         names: &["minicpm3"],
         shape: Some([62, 2560, 40, 6400, 73448]),
         defaults: "kv_lora_rank: 256, q_lora_rank: 768, qk_rope_head_dim: 32,
@@ -120,6 +132,37 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: "kv_lora_rank: 256, q_lora_rank: 1024, qk_rope_head_dim: 64,
             qk_nope_head_dim: 64, v_head_dim: 128, num_experts: 128, num_experts_per_tok: 4,
             moe_intermediate_size: 2048, n_shared_experts: 1",
+        heads: Heads::Latent,
+        mlp: Mlp::DeepSeekExperts,
+        ..UNLISTED
+    },
+    // Mistral's own `params.json`, which its largest models have in place of a `config.json`.
+    Family {
+        names: &["mistral_large_3"],
+        aliases: &[
+            &["num_hidden_layers", "n_layers"],
+            &["hidden_size", "dim"],
+            &["num_attention_heads", "n_heads"],
+            &["intermediate_size", "hidden_dim"],
+            &["tie_word_embeddings", "tied_embeddings"],
+            &["num_experts", "moe.num_experts"],
+            &["num_experts_per_tok", "moe.num_experts_per_tok"],
+            &["n_shared_experts", "moe.num_shared_experts"],
+            &["moe_intermediate_size", "moe.expert_hidden_dim"],
+            &["first_k_dense_replace", "moe.first_k_dense_replace"],
+            &["vision_config", "vision_encoder"],
+            &["quantization_config", "quantization"],
+        ],
+        heads: Heads::Latent,
+        mlp: Mlp::DeepSeekExperts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["sarvam_mla"],
+        shape: Some([32, 4096, 64, 16384, 262144]),
+        defaults: "kv_lora_rank: 512, qk_rope_head_dim: 64, qk_nope_head_dim: 128,
+            v_head_dim: 128, num_experts: 128, num_experts_per_tok: 8,
+            moe_intermediate_size: 2048, n_shared_experts: 1, first_k_dense_replace: 1",
         heads: Heads::Latent,
         mlp: Mlp::DeepSeekExperts,
         ..UNLISTED

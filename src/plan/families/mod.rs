@@ -1,13 +1,15 @@
 //! What each `model_type` means by its fields, and what it takes for an absent one.
 //!
 //! The facts are those of transformers 5.27's `configuration_*.py` and `modeling_*.py`, and of vLLM
-//! 0.36 for the families that transformers lacks. Each submodule lists the families with one kind
-//! of cache.
+//! and SGLang for the families that transformers lacks. Each submodule lists the families with one
+//! kind of cache.
 
 mod full;
 mod hybrid;
 mod latent;
 mod windowed;
+
+use super::json::Object;
 
 /// A model family.
 #[derive(Debug)]
@@ -59,12 +61,22 @@ pub(super) enum Heads {
     Laguna,
     /// Each layer has its own, in `block_configs`.
     Nas,
+    /// Grouped, with short convolutions. Sliding layers have their own `swa_` fields.
+    Inkling,
+    /// Grouped, over an input of twice the hidden size. Layers share their weights, not their cache.
+    Zamba,
+    /// Grouped, with queries and keys that pass through two short convolutions.
+    Zaya,
 }
 
 /// Which layers keep less than every token, where `layer_types` does not say.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Layers {
     Full,
+    /// Full, and a token passes through them all `num_loops` times, with a cache for each pass.
+    Looped,
+    /// Full, and each of `num_layers` has two attention blocks.
+    Doubled,
     /// `layer_types` must say.
     Listed,
     /// All slide, unless `sliding_window` is null.
@@ -89,6 +101,8 @@ pub(super) enum Layers {
     Gemma4,
     /// Those that `hybrid_layer_pattern` marks slide.
     MiMo,
+    /// Those in `local_layer_ids` slide, with a period of 6 if it is null.
+    Inkling,
     /// Those that `sparse_attention_freq` marks have an index.
     MiniMax,
     /// All slide, and those with an entry in `compress_ratios` also keep a compressed cache.
@@ -99,6 +113,12 @@ pub(super) enum Layers {
     Recurrent,
     /// All are recurrent but the last of each `full_attention_interval`.
     Interval,
+    /// The same, with `layer_group_size` as the period.
+    Ling,
+    /// All are recurrent but those that `attn_type_list` marks.
+    Lightning,
+    /// All are recurrent but those in `gqa_layers`.
+    Solar,
     /// All are recurrent but one in each `attn_layer_period`.
     Jamba,
     /// All are recurrent but those in `attn_layer_indices`.
@@ -122,6 +142,10 @@ pub(super) enum Recurrent {
     DeltaNet,
     /// Kimi delta attention.
     Kda,
+    /// Lightning attention: a square matrix for each attention head, and no convolution.
+    Lightning,
+    /// Kimi delta attention over the attention heads from Ling 3 on, and lightning before it.
+    Ling,
     /// A short convolution, with no other state.
     Convolution,
 }
@@ -152,7 +176,7 @@ pub(super) enum Mlp {
     Plain,
     /// The same, in a model that also learns a table of positions.
     PlainWithPositions,
-    /// Experts of `intermediate_size` in every layer.
+    /// Experts of `intermediate_size`, unless `moe_intermediate_size` is stated.
     Experts,
     QwenExperts,
     DeepSeekExperts,
@@ -162,6 +186,8 @@ pub(super) enum Mlp {
     GraniteExperts,
     /// A dense MLP in every layer, with experts beside it if `enable_moe_block`.
     Gemma4,
+    /// Two dense MLPs in every layer, and experts beside them.
+    LongCat,
     /// Layers of their own, with no gate. Experts may work at a narrower `moe_latent_size`.
     NemotronH,
     /// Each layer has its own width, in `block_configs`.
@@ -181,7 +207,14 @@ pub(super) const ALIASES: &[&[&str]] = &[
     &["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"],
     &["max_position_embeddings", "n_positions"],
     &["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"],
-    &["num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k"],
+    &[
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    ],
     &["n_shared_experts", "num_shared_experts", "moe_num_shared_experts"],
     &[
         "shared_expert_intermediate_size",
@@ -193,7 +226,7 @@ pub(super) const ALIASES: &[&[&str]] = &[
     &["intermediate_size_mlp", "dense_intermediate_size"],
     &["first_k_dense_replace", "num_dense_layers"],
     &["moe_latent_size", "routed_expert_hidden_size"],
-    &["attention_output_gate", "mla_use_output_gate"],
+    &["attention_output_gate", "mla_use_output_gate", "use_gqa_gate"],
     &["quantization_config", "compression_config"],
     &["dtype", "torch_dtype"],
 ];
@@ -206,10 +239,12 @@ pub(super) const WRAPPERS: &[(&str, &str)] = &[
     ("gemma4", "gemma4_text"),
     ("gemma4_unified", "gemma4_unified_text"),
     ("glm5_next", "glm5_next_text"),
+    ("inkling_mm_model", "inkling_text"),
     ("llama4", "llama4_text"),
     ("llava", "llama"),
     ("minimax_m3_vl", "minimax_m3_vl_text"),
     ("mistral3", "mistral"),
+    ("muse_glimmer", "muse_glimmer_text"),
     ("qwen3_5", "qwen3_5_text"),
     ("qwen3_5_moe", "qwen3_5_moe_text"),
     ("qwen3_vl", "qwen3_vl_text"),
@@ -219,6 +254,20 @@ pub(super) const WRAPPERS: &[(&str, &str)] = &[
     ("qwen4_moe", "qwen4_moe_text"),
     ("step3p7", "step3p5"),
 ];
+
+/// The family of a file with no `model_type`, for the publishers that leave it out.
+pub(super) fn recognize(fields: &Object) -> Option<&'static str> {
+    match fields.get("architectures").and_then(|names| names[0].as_str()) {
+        Some("LongcatFlashForCausalLM") => Some("longcat_flash"),
+        Some("LongcatFlashNgramForCausalLM") => Some("longcat_flash_ngram"),
+        Some(_) => None,
+        // DeepSeek's own format has most of these names, and other caches.
+        None => ["dim", "hidden_dim", "n_layers", "kv_lora_rank", "moe"]
+            .iter()
+            .all(|field| fields.contains_key(*field))
+            .then_some("mistral_large_3"),
+    }
+}
 
 pub(super) fn find(model_type: &str) -> Option<&'static Family> {
     let tables = [full::FAMILIES, windowed::FAMILIES, latent::FAMILIES, hybrid::FAMILIES];

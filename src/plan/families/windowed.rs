@@ -119,6 +119,16 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["kolibri1"],
+        shape: Some([50, 2560, 48, 0, 128000]),
+        defaults: "num_key_value_heads: 4, head_dim: 128, sliding_window: 513, num_experts: 384,
+            num_experts_per_tok: 6, moe_intermediate_size: 512,
+            shared_expert_intermediate_size: 512",
+        layers: Layers::Period(5),
+        mlp: Mlp::QwenExperts,
+        ..UNLISTED
+    },
+    Family {
         names: &["laguna"],
         shape: Some([40, 2048, 48, 8192, 100352]),
         defaults: "num_key_value_heads: 8, head_dim: 128, sliding_window: 512, num_experts: 256,
@@ -136,6 +146,14 @@ pub(super) const FAMILIES: &[Family] = &[
             no_rope_layer_interval: 4, attention_chunk_size: 8192",
         layers: Layers::Llama4,
         mlp: Mlp::Llama4Experts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["mellum"],
+        shape: Some([28, 2304, 32, 7168, 98304]),
+        defaults: "num_key_value_heads: 4, head_dim: 128, sliding_window: 1024, num_experts: 64,
+            num_experts_per_tok: 8, moe_intermediate_size: 896",
+        mlp: Mlp::QwenExperts,
         ..UNLISTED
     },
     Family {
@@ -169,6 +187,14 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: "num_key_value_heads: 8, num_experts: 8, num_experts_per_tok: 2",
         layers: Layers::Sliding,
         mlp: Mlp::Experts,
+        ..UNLISTED
+    },
+    Family {
+        names: &["muse_glimmer_text"],
+        shape: Some([52, 6656, 32, 19968, 202048]),
+        defaults: "num_key_value_heads: 2, head_dim: 128, sliding_window: 2048",
+        heads: Heads::Gated,
+        layers: Layers::Listed,
         ..UNLISTED
     },
     Family {

@@ -3,7 +3,7 @@
 use super::matrix::{Matrix, Role, Split};
 use super::reader::{MAX_SIZE, Reader};
 use crate::plan::cache::{Attention, Layer, Sparse, State};
-use crate::plan::families::{Heads, Index, Recurrent};
+use crate::plan::families::{Heads, Index, Layers, Recurrent};
 
 const ATTENTION: &str = "self_attn attn attention self_attention mixer";
 const OUTPUT: &str = "o_proj out_proj wo wo_b dense";
@@ -16,6 +16,10 @@ pub(super) fn matrices(reader: &Reader, layer: &Layer, hidden: u128) -> Vec<Matr
             Heads::Single => single(reader, attention, hidden),
             _ => grouped(reader, attention, hidden),
         };
+        if reader.config.family.layers == Layers::Doubled {
+            let copy = |block| matrices.iter().map(move |&matrix| Matrix { block, ..matrix });
+            matrices = copy("self_attn.0").chain(copy("self_attn.1")).collect();
+        }
         matrices.extend(sparse(reader, layer.sparse, hidden));
     }
     if let Some(state) = &layer.state {
@@ -34,12 +38,13 @@ fn gate(reader: &Reader, parameters: u128) -> Matrix {
 
 fn grouped(reader: &Reader, attention: &Attention, hidden: u128) -> Vec<Matrix> {
     let family = reader.config.family;
-    let (queries, output) = (attention.key_dim, attention.value_dim);
-    let [queries, output] = [queries, output].map(|dim| hidden * attention.heads.value * dim);
+    let input = hidden * if family.heads == Heads::Zamba { 2 } else { 1 };
+    let queries = input * attention.heads.value * attention.key_dim;
+    let output = hidden * attention.heads.value * attention.value_dim;
     let queries = queries * if family.heads == Heads::Gated { 2 } else { 1 };
     let mut matrices =
         vec![matrix("q_proj qkv_proj", queries), matrix(OUTPUT, output), gate(reader, output)];
-    let kv = |name, dim| matrix(name, hidden * attention.kv_heads.value * dim).split(Split::WithKv);
+    let kv = |name, dim| matrix(name, input * attention.kv_heads.value * dim).split(Split::WithKv);
     if !attention.borrows {
         matrices.push(kv("k_proj qkv_proj", attention.key_dim));
         let from_keys = family.heads == Heads::Gemma4 && !attention.slides;
@@ -103,7 +108,7 @@ fn recurrent(reader: &Reader, state: &State, hidden: u128) -> Vec<Matrix> {
     let block = match state.kind {
         Recurrent::Mamba | Recurrent::Mamba2 => "mamba mixer",
         Recurrent::DeltaNet => "linear_attn",
-        Recurrent::Kda => "self_attn",
+        Recurrent::Kda | Recurrent::Lightning | Recurrent::Ling => ATTENTION,
         Recurrent::Convolution => "conv",
     };
     let matrix = |name, parameters| Matrix::new(block, name, parameters);
@@ -135,6 +140,12 @@ fn recurrent(reader: &Reader, state: &State, hidden: u128) -> Vec<Matrix> {
                 matrix("b_proj", hidden * state.heads.value),
             ]
         }
+        Recurrent::Lightning | Recurrent::Ling => vec![
+            matrix("qkv_proj query_key_value q_proj", 3 * hidden * inner),
+            matrix("g_proj output_gate", hidden * inner),
+            // Only delta attention, which has the convolution, has a gate for forgetting.
+            matrix("f_proj", u128::from(state.conv_length > 0) * hidden * inner),
+        ],
         Recurrent::Convolution => vec![matrix("in_proj", 3 * hidden * inner)],
     };
     matrices.extend([

@@ -51,21 +51,28 @@ impl Shape {
         if experts <= 1 {
             return Self { dense: dense(), ..Self::default() };
         }
-        let expert = reader.size(match kind {
-            Mlp::Experts | Mlp::Llama4Experts | Mlp::JambaExperts | Mlp::GraniteExperts => {
-                "intermediate_size"
-            }
-            _ => "moe_intermediate_size",
-        });
+        let expert = reader.size(&reader.in_layer(
+            match kind {
+                Mlp::Experts if reader.config.states("moe_intermediate_size") => {
+                    "moe_intermediate_size"
+                }
+                Mlp::Experts | Mlp::Llama4Experts | Mlp::JambaExperts | Mlp::GraniteExperts => {
+                    "intermediate_size"
+                }
+                _ => "moe_intermediate_size",
+            },
+            index,
+        ));
+        let count = |field| reader.optional(&reader.in_layer(field, index));
         let shared = match kind {
             Mlp::Llama4Experts => expert,
             _ => match reader.optional("shared_expert_intermediate_size") {
                 Some(width) => width,
-                None => reader.optional("n_shared_experts").unwrap_or(0) * expert,
+                None => count("n_shared_experts").unwrap_or(0) * expert,
             },
         };
-        let active = reader.optional("num_experts_per_tok").unwrap_or(1);
-        let dense = if kind == Mlp::Gemma4 { dense() } else { 0 };
+        let active = count("num_experts_per_tok").unwrap_or(1);
+        let dense = if matches!(kind, Mlp::Gemma4 | Mlp::LongCat) { dense() } else { 0 };
         Self { dense, shared, expert, experts, active }
     }
 
@@ -89,9 +96,11 @@ impl Shape {
             )
             .split(Split::Never),
         ];
+        let dense: &[_] = if kind == Mlp::LongCat { &["mlps.0", "mlps.1"] } else { &[DENSE] };
         for &name in &PROJECTIONS[..if gated { 3 } else { 2 }] {
+            matrices
+                .extend(dense.iter().map(|block| Matrix::new(block, name, hidden * self.dense)));
             matrices.extend([
-                Matrix::new(DENSE, name, hidden * self.dense),
                 Matrix::new(SHARED, name, hidden * self.shared),
                 Matrix::new(routed, name, experts).role(Role::Expert),
             ]);
@@ -123,7 +132,9 @@ fn has_experts(reader: &Reader, kind: Mlp, index: usize, count: usize) -> bool {
         Mlp::QwenExperts => {
             lists("mlp_only_layers") != Some(true) && ends_period("decoder_sparse_step")
         }
-        Mlp::DeepSeekExperts => position >= reader.optional("first_k_dense_replace").unwrap_or(0),
+        Mlp::Experts | Mlp::DeepSeekExperts => {
+            position >= reader.optional("first_k_dense_replace").unwrap_or(0)
+        }
         Mlp::Llama4Experts => {
             lists("moe_layers").unwrap_or_else(|| ends_period("interleave_moe_layer_step"))
         }
@@ -135,6 +146,7 @@ fn has_experts(reader: &Reader, kind: Mlp, index: usize, count: usize) -> bool {
     };
     match kind {
         Mlp::Gemma4 => reader.flag("enable_moe_block"),
+        Mlp::LongCat => true,
         Mlp::Experts
         | Mlp::QwenExperts
         | Mlp::DeepSeekExperts
@@ -159,10 +171,7 @@ fn listed_as_sparse(reader: &Reader, index: usize, count: usize) -> Option<bool>
 }
 
 fn dense_width(reader: &Reader, kind: Mlp, layer: &Layer, index: usize, hidden: u128) -> u128 {
-    let usual = || match reader.config.fields.get("intermediate_size") {
-        Some(Value::Array(_)) => reader.size(&format!("intermediate_size.{index}")),
-        _ => reader.size("intermediate_size"),
-    };
+    let usual = || reader.size(&reader.in_layer("intermediate_size", index));
     let multiplier = |field: &str| {
         let value = reader.or_doubt(reader.config.get(field))??;
         let number = value.as_f64().ok_or_else(|| reader.config.wrong(field, value, "a number"));

@@ -11,20 +11,22 @@ mod storage;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::cache::Cache;
+use super::cache::{Block, Cache, Layer};
 use super::config::Config;
-use super::families::Mlp;
+use super::families::{Heads, Mlp};
 use kvferry_core::error::Result;
 use matrix::{Matrix, Role, Split};
 use reader::Reader;
 use storage::Storage;
 
 /// Fields that announce weights which are not counted.
-const LEFT_OUT: [(&str, &str); 4] = [
+const LEFT_OUT: [(&str, &str); 6] = [
     ("vision_config", "the encoder in `vision_config` is left out"),
     ("audio_config", "the encoder in `audio_config` is left out"),
     ("engram_layer_ids", "the n-gram tables of `engram_layer_ids` are left out"),
     ("ple_layer_ids", "the n-gram tables of `ple_layer_ids` are left out"),
+    ("ngram_vocab_size_ratio", "the n-gram tables of `ngram_vocab_size_ratio` are left out"),
+    ("adapter_rank", "the adapters of `adapter_rank` are left out"),
 ];
 
 #[derive(Clone, Debug)]
@@ -64,7 +66,15 @@ impl Weights {
         let (hidden, vocab) = (reader.size("hidden_size"), reader.size("vocab_size"));
         let mut active_mlp = 0;
         let mut layers = Vec::new();
+        // Zamba's attention layers take turns with a few sets of weights. Its first ones stand for them.
+        let shares = config.family.heads == Heads::Zamba;
+        let mut unshared = if shares { reader.size("num_mem_blocks") } else { u128::MAX };
         for (index, layer) in cache.layers.iter().enumerate() {
+            let layer = match unshared {
+                0 => &Layer { attention: None, block: Block::Absent, ..layer.clone() },
+                _ => layer,
+            };
+            unshared -= u128::from(layer.attention.is_some());
             let mlp = mlp::Shape::new(&reader, layer, (index, cache.layers.len()), hidden);
             active_mlp = active_mlp.max(mlp.active_width());
             let blocks = [

@@ -62,7 +62,7 @@ impl Format {
     fn described(by: &Value) -> Option<Self> {
         let first = |fields: &[&str]| fields.iter().map(|&field| &by[field]).find(|v| !v.is_null());
         let Some(bits) = first(&["bits", "num_bits", "w_bit"]) else {
-            return Self::named(first(&["quant_algo", "dtype"])?);
+            return Self::named(first(&["quant_algo", "dtype", "qformat_weight"])?);
         };
         let bits = bits.as_u64().filter(|bits| (1..=32).contains(bits))?.into();
         let group = match first(&["group_size", "q_group_size"]) {

@@ -31,6 +31,11 @@ impl<'a> Reader<'a> {
         size.unwrap_or(self.config.default(field))
     }
 
+    /// The field that gives one layer's value, where a config may list one for each layer.
+    pub fn in_layer(&self, field: &str, layer: usize) -> String {
+        self.config.spelling_of_list(field).map_or(field.into(), |list| format!("{list}.{layer}"))
+    }
+
     pub fn flag(&self, field: &str) -> bool {
         self.or_doubt(self.config.flag(field)).unwrap_or(false)
     }
