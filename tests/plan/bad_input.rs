@@ -105,7 +105,8 @@ fn a_file_that_is_no_config_is_refused() {
 fn no_mixture_of_extreme_fields_panics() {
     let families = "llama gpt2 falcon gemma3_text deepseek_v3 jamba qwen3_next llama4_text novel \
         deepseek_v32 gemma4_text gemma3n_text mimo_v2_flash falcon_h1 mamba2 lfm2 glm5_next_text \
-        qwen4_exp_text step3p5 granitemoehybrid";
+        qwen4_exp_text step3p5 granitemoehybrid bailing_hybrid inkling_text zaya longcat_flash mamba \
+        hy_v4_flash hunyuan_v1_moe";
     let fields = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim \
         intermediate_size vocab_size num_experts num_experts_per_tok n_shared_experts q_lora_rank \
         moe_intermediate_size kv_lora_rank sliding_window sliding_window_pattern mamba_expand \
@@ -114,7 +115,8 @@ fn no_mixture_of_extreme_fields_panics() {
         index_head_dim index_n_heads index_topk_freq index_kpool indexer_compress_ratio n_groups \
         num_kv_shared_layers global_head_dim v_head_dim mamba_num_heads mamba_head_dim hc_count \
         ssm_state_size moe_latent_size block_multiple_of hidden_size_per_layer_input hc_lowrank \
-        linear_num_heads linear_head_dim per_layer_config indexer_types index_topk_pattern";
+        linear_num_heads linear_head_dim per_layer_config indexer_types index_topk_pattern \
+        layer_group_size short_conv_kernel_size cca_time0 num_layers swa_num_key_value_heads";
     let [families, fields] = [families, fields].map(|text| Vec::from_iter(text.split(' ')));
     let sizes = [0, 1, 2, 64, 1 << 16, 1 << 24, u64::MAX];
     let mut random = fastrand::Rng::with_seed(1);

@@ -197,6 +197,87 @@ fn hybrids_with_a_pooled_index_keep_a_key_for_each_run_and_a_tail() {
 }
 
 #[test]
+fn kimi_has_an_index_in_the_layers_that_it_lists() {
+    let linear = json!({"linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2, 3]}});
+    let dense = family("kimi_linear", 3, linear);
+    for (dsa, dim) in
+        [(json!({"dsa_layers": [3]}), 64), (json!({"layers": [3], "index_head_dim": 128}), 128)]
+    {
+        let sparse = with(dense.clone(), json!({"dsa_config": dsa}));
+        assert_eq!(per_rank(&sparse, 8), per_rank(&dense, 8) + CTX * dim * 2);
+    }
+    let unlisted = with(dense, json!({"dsa_config": {"index_topk": 2048}}));
+    assert_says(try_plan(&unlisted, 1, |_| ()), "`dsa_config.dsa_layers` names no layer");
+}
+
+#[test]
+fn hunyuan_flash_pools_an_index_only_where_it_does_not_slide() {
+    let config = family("hy_v4_flash", 2, json!({"layer_types": ["sliding_attention", "sparse"]}));
+    let expected = (512 + CTX) * 576 * 2 + 250 * 128 * 2 + 4 * 131 * 4;
+    assert_eq!((bytes(&config), per_rank(&config, 8)), (expected, expected));
+}
+
+#[test]
+fn ling_has_a_convolution_only_from_its_third_generation() {
+    let (latent, matrices) = (CTX * 576 * 2, 5 * 32 * 128 * 128 * 4);
+    let second = family("bailing_hybrid", 6, json!({}));
+    assert_eq!((bytes(&second), per_rank(&second, 8)), (latent + matrices, latent + matrices / 8));
+    let third = with(second, json!({"short_conv_kernel_size": 4}));
+    assert_eq!(bytes(&third), latent + matrices + 5 * 3 * 32 * 128 * 4 * 2);
+    let saved_again = with(third.clone(), json!({"head_dim": 64, "linear_head_dim": 128}));
+    assert_eq!(bytes(&saved_again), bytes(&third));
+}
+
+#[test]
+fn minimax_and_solar_list_the_layers_that_attend() {
+    let heads = json!({"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 64});
+    let hybrid = |name, fields| bytes(&with(family(name, 3, fields), heads.clone()));
+    let attention = CTX * 2 * 128 * 2;
+    let minimax = json!({"attn_type_list": [0, 0, 1]});
+    assert_eq!(hybrid("minimax_m1", minimax), attention + 2 * 16 * 64 * 64 * 4);
+    let linear = json!({"num_heads": 8, "head_dim": 32, "short_conv_kernel_size": 4});
+    let solar = json!({"gqa_layers": [0], "linear_attn_config": linear});
+    assert_eq!(hybrid("solar_open2", solar), attention + 2 * 8 * 32 * (32 * 4 + 3 * 4 * 2));
+}
+
+#[test]
+fn mamba_keeps_only_state_and_zamba_attends_with_heads_of_twice_the_size() {
+    let mamba = family("falcon_mamba", 2, json!({"hidden_size": 64, "state_size": 8}));
+    assert_eq!(bytes(&mamba), 2 * 128 * (8 * 4 + 4 * 2));
+    let zamba = family("zamba2", 2, json!({"layers_block_type": ["mamba", "hybrid"]}));
+    let state = 5120 * 64 * 4 + (5120 + 2 * 64) * 4 * 2;
+    assert_eq!(bytes(&zamba), 2 * state + CTX * 32 * 2 * 160 * 2);
+}
+
+#[test]
+fn each_pass_through_a_layer_has_a_cache_of_its_own() {
+    let heads = json!({"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64});
+    for (name, field) in [("ouro", "total_ut_steps"), ("nanbeige", "num_loops")] {
+        let config = with(family(name, 5, heads.clone()), json!({field: 3}));
+        assert_eq!(bytes(&config), 3 * 5 * CTX * 2 * 128 * 2);
+    }
+    // LongCat names no `model_type`, and transformers adds a layer count that is already doubled.
+    let published = json!({"architectures": ["LongcatFlashForCausalLM"], "num_layers": 3});
+    for config in [published, family("longcat_flash", 6, json!({"num_layers": 3}))] {
+        assert_eq!(bytes(&config), 2 * 3 * CTX * 576 * 2);
+    }
+}
+
+#[test]
+fn convolutions_around_attention_keep_their_last_inputs() {
+    let layer = |tokens: u64, heads: u64| (tokens * heads * 256 + 4 * (heads * 256 + 2 * 6144)) * 2;
+    let types = json!({"layer_types": ["hybrid_sliding", "hybrid"]});
+    for fields in [json!({"local_layer_ids": [0]}), types] {
+        let config = family("inkling_text", 2, fields);
+        assert_eq!(bytes(&config), layer(512, 16) + layer(CTX, 8));
+        assert_eq!(per_rank(&config, 8), bytes(&config) / 8);
+    }
+    let zaya = family("zaya", 1, json!({"layer_types": ["hybrid"]}));
+    assert_eq!(bytes(&zaya), (CTX * 2 * 256 + 2 * (8 + 2) * 128 + 128) * 2);
+    assert!(plan(&zaya, 1).notes.iter().any(|note| note.contains("vLLM keeps all of it")));
+}
+
+#[test]
 fn a_cache_that_is_only_partly_described_is_refused_by_field() {
     let windowed = json!([{"attention": {"n_heads_in_group": 8, "window_length": 64}}]);
     let index_values = json!({"sparse_attention_freq": [1], "sparse_disable_index_value": [0]});
@@ -224,6 +305,16 @@ fn a_cache_that_is_only_partly_described_is_refused_by_field() {
         ("bamba", json!({"attn_layer_indices": [1]}), "`attn_layer_indices` has 1"),
         ("granite_swa", json!({}), "`layer_types` is missing"),
         ("kimi_linear", json!({}), "kda_layers`"),
+        ("kimi_linear", json!({"index_topk": 2048}), "`index_topk` is set"),
+        ("deepseek_v3", json!({"dsa_config": {"dsa_layers": [1]}}), "`dsa_config` is set"),
+        ("deepseek_v2", json!({"rswa_window": 128}), "`rswa_window` is set"),
+        ("qwen3", json!({"is_causal": false}), "`is_causal` is false"),
+        ("llama", json!({"num_loops": 2}), "`num_loops` is set"),
+        ("ouro", json!({"total_ut_steps": 1000}), "`total_ut_steps` is 1000"),
+        ("hunyuan_v1_moe", json!({"use_mla": true}), "`use_mla` is set"),
+        ("bailing_hybrid", json!({}), "`layer_group_size` does not divide"),
+        ("minimax_m1", json!({}), "`attn_type_list` is missing"),
+        ("solar_open2", json!({}), "`gqa_layers` is missing"),
     ] {
         assert_says(try_plan(&family(model_type, 1, fields), 1, |_| ()), words);
     }

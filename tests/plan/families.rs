@@ -4,7 +4,7 @@ use kvferry::KvAtCtx;
 use kvferry::plan::{KvDtype, Model, Options};
 use serde_json::{Value, json};
 
-use crate::{bare, llama_70b, plan, try_plan, with};
+use crate::{assert_says, bare, llama_70b, plan, try_plan, with};
 
 const KV: u64 = 2 * 2;
 const CTX: u64 = 32_768;
@@ -130,6 +130,42 @@ fn families_outside_transformers_are_read_under_their_own_field_names() {
 }
 
 #[test]
+fn a_folder_with_only_mistrals_params_is_read_from_them() {
+    let params = json!({
+        "dim": 64, "hidden_dim": 256, "n_layers": 3, "n_heads": 4, "vocab_size": 1000,
+        "kv_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16,
+        "moe": {"num_experts": 8, "expert_hidden_dim": 32, "first_k_dense_replace": 1},
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let load = || Model::load(folder.path()).unwrap().plan(1, &Options::default()).unwrap();
+    std::fs::write(folder.path().join("params.json"), params.to_string()).unwrap();
+    let attention = 64 * 4 * 24 + 64 * 40 + 32 * 4 * 32 + 4 * 16 * 64 + 2 * 64;
+    let mlps = 3 * 64 * 256 + 2 * (8 * 3 * 64 * 32 + 64 * 8);
+    let weights = 3 * attention + mlps + 2 * 1000 * 64 + 64;
+    assert_eq!((load().kv.bytes, load().weight_bytes), (3 * 40 * 2, weights * 2));
+    assert_says(try_plan(&with(params, json!({"dsa": {"topk": 8}})), 1, |_| ()), "`dsa` is set");
+
+    std::fs::write(folder.path().join("config.json"), llama_70b().to_string()).unwrap();
+    assert_eq!(load().model_type, "llama");
+}
+
+#[test]
+fn experts_follow_the_dense_layers_and_may_be_listed_layer_by_layer() {
+    let weights = |fields| {
+        let sizes = json!({"num_hidden_layers": 2, "intermediate_size": 100, "num_experts": 8});
+        plan(&with(with(bare("hunyuan_v1_moe"), sizes), fields), 1).weight_bytes
+    };
+    let expert = 3 * 4096 * 100 * 2;
+    let usual = weights(json!({}));
+    assert_eq!(
+        weights(json!({"num_shared_expert": [1, 2], "moe_topk": [2, 2]})),
+        usual + 3 * expert
+    );
+    assert_eq!(weights(json!({"moe_intermediate_size": [100, 200]})), usual + 8 * expert);
+    assert_eq!(weights(json!({"first_k_dense_replace": 1})), usual - 7 * expert - 4096 * 8 * 2);
+}
+
+#[test]
 fn recurrent_layers_keep_a_fixed_state_that_is_split_over_all_ranks() {
     let mamba = 8192 * (4 * 2 + 16 * 4);
     assert_bytes("jamba", json!({}), 4 * 8 * 128 * KV * CTX + 28 * mamba);
@@ -174,6 +210,12 @@ fn weights_are_within_one_percent_of_published_parameter_counts() {
         (bare("deepseek_v32"), 671.9),
         (bare("mimo_v2_flash"), 309.0),
         (bare("glm4_moe_lite"), 30.0),
+        (bare("longcat_flash"), 560.0),
+        (bare("kolibri1"), 78.1),
+        (bare("mellum"), 12.15),
+        (bare("sarvam_mla"), 106.0),
+        (bare("sarvam_moe"), 32.15),
+        (bare("zaya"), 8.84),
         (with(bare("nemotron_h"), nemotron_h_8b), 8.1),
         (with(bare("qwen3_moe"), qwen3_30b), 30.5),
         (with(bare("deepseek_v2"), v2_lite), 15.7),

@@ -93,7 +93,7 @@ impl LayerFields<'_> {
                 "num_global_key_value_heads".into()
             }
             (Heads::Inkling, _) if self.slides => return Ok(format!("swa_{usual}")),
-            (Heads::MiMo | Heads::Step, _) if self.slides => format!("swa_{usual}"),
+            (Heads::MiMo | Heads::Step | Heads::Latent, _) if self.slides => format!("swa_{usual}"),
             (Heads::Laguna, "num_attention_heads") => format!("{usual}_per_layer.{}", self.index),
             _ => usual.into(),
         };

@@ -27,6 +27,15 @@ const SMALL: RangeInclusive<u128> = 1..=1 << 16;
 const HIDDEN: RangeInclusive<u128> = 1..=1 << 20;
 const TOKENS: RangeInclusive<u128> = 1..=u64::MAX as u128;
 
+/// Families for which an engine keeps several times what the model needs.
+const CAVEATS: [(&str, &str); 2] = [
+    (
+        "minicpm3",
+        "the latent is counted, as SGLang keeps it; vLLM keeps every head, many times more",
+    ),
+    ("zaya", "the cache is split by KV head, as in SGLang; vLLM keeps all of it on every rank"),
+];
+
 #[derive(Clone, Debug)]
 pub(super) struct Cache {
     pub layers: Vec<Layer>,
@@ -56,6 +65,8 @@ impl Cache {
             let name = &config.model_type;
             notes.push(format!("{name:?} is not a known family: its fields are read as stated"));
         }
+        let caveat = CAVEATS.iter().find(|(name, _)| *name == config.model_type);
+        notes.extend(caveat.map(|(_, note)| note.to_string()));
         if self.layers.iter().flat_map(|layer| &layer.state).any(State::has_matrix) {
             notes.push("recurrent state is counted in f32; an engine may keep less".into());
         }
@@ -72,11 +83,12 @@ impl Cache {
 
 impl Layer {
     fn new(config: &Config, kind: &Kind, index: usize, count: usize) -> Result<Self> {
+        let passes = schedule::passes(config)?;
         let mut stores = convolution::after_ngrams(config, index, count)?;
         let (mut attention, mut sparse, mut state) = (None, Sparse::default(), None);
         if let Some(span) = kind.attention {
             let heads = Attention::new(config, span, index, count)?;
-            stores.extend((0..schedule::passes(config)?).flat_map(|_| heads.store(span)));
+            stores.extend((0..passes).flat_map(|_| heads.store(span)));
             stores.extend(convolution::around_attention(config, &heads)?);
             sparse = Sparse::new(config, span, &heads, (index, count), &mut stores)?;
             attention = Some(heads);

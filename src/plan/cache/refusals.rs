@@ -19,6 +19,9 @@ const HARMLESS_ENDINGS: [&str; 6] =
     ["_bias", "_dropout", "_eps", "_epsilon", "_norm", "_multiplier"];
 
 pub(super) fn check(config: &Config) -> Result<()> {
+    if config.fields.get("is_causal") == Some(&Value::Bool(false)) {
+        return Err(config.refusal("is_causal", "is false, and a bidirectional model keeps none"));
+    }
     for (field, value) in config.fields.iter().filter(|(_, value)| is_set(value)) {
         let unknown = !config.is_listed() && may_change_the_cache(config, field);
         let why = unsupported(config, field, value)
@@ -32,6 +35,7 @@ pub(super) fn check(config: &Config) -> Result<()> {
 
 /// Why this field describes a cache of another shape than the family has, if it does.
 fn unsupported(config: &Config, field: &str, value: &Value) -> Option<&'static str> {
+    const INDEX: &str = "sparse attention keeps an index too";
     let family = config.family;
     let (why, handled) = match field {
         "is_encoder_decoder" | "add_cross_attention" | "cross_attention_layers" => {
@@ -50,8 +54,10 @@ fn unsupported(config: &Config, field: &str, value: &Value) -> Option<&'static s
         }
         "kv_sharing_modes" | "kv_source_layers" | "use_cla" => ("layers share a cache", false),
         "compress_ratios" => ("the cache is compressed", family.layers == Layers::Compressed),
-        "index_topk" => ("sparse attention keeps an index too", family.index.is_some()),
-        "dsa" => ("sparse attention keeps an index too", false),
+        "index_topk" => (INDEX, family.index.is_some_and(|index| index != Index::Kimi)),
+        "dsa_config" => (INDEX, family.index == Some(Index::Kimi)),
+        "rswa_window" => ("the cache depends on where the prompt ends", false),
+        "dsa" => (INDEX, false),
         "use_mla" => {
             let described = !config.is_listed() && config.states("kv_lora_rank");
             ("the cache is a latent", family.heads == Heads::Latent || described)

@@ -105,7 +105,10 @@ fn named(config: &Config, name: &Value) -> Result<Kind> {
         | "deepseek_sparse_attention"
         | "minimax_m3_sparse"
         | "qwen_sparse_attention"
-            if family.index.is_some() && family.layers != Layers::Compressed =>
+        | "sparse_attention"
+        | "sparse"
+            if family.index.is_some()
+                && !matches!(family.layers, Layers::Compressed | Layers::Kimi) =>
         {
             Ok(attention(Span::Indexed))
         }

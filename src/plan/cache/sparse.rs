@@ -3,6 +3,8 @@
 //! An entry that stands for several tokens is written only once all of them are there. Until then
 //! they wait in a *tail*, which is part of the cache too. Every rank holds all of these whole.
 
+use std::ops::Range;
+
 use serde_json::Value;
 
 use super::attention::Attention;
@@ -39,7 +41,9 @@ impl Sparse {
     ) -> Result<Self> {
         let mut sparse = Self::default();
         let Some(index) = config.family.index else { return Ok(sparse) };
-        let index_dim = || config.required("index_head_dim", SMALL);
+        let field =
+            if index == Index::Kimi { "dsa_config.index_head_dim" } else { "index_head_dim" };
+        let index_dim = || config.required(field, SMALL);
         let mut keep = |entries, values, width| stores.push(Store::whole(entries, values, width));
         let tokens_per_key = match (index, span) {
             (Index::DeepSeek | Index::Pooled, _) if reuses_index(config, layer, count)? => None,
@@ -52,6 +56,16 @@ impl Sparse {
             (Index::MiniMax, Span::Indexed) => {
                 check_keys_only(config, layer, count)?;
                 Some(1)
+            }
+            (Index::Kimi, _) if config.states("dsa_config") => {
+                config.optional("dsa_config.index_topk_freq", 1..=1)?;
+                is_listed(config, "dsa_config.dsa_layers", layer + 1, 1..count + 1)?.then_some(1)
+            }
+            (Index::Hunyuan, Span::All | Span::Indexed) => {
+                let ratio = config.required("compressed_indexer_compress_ratio", SMALL)?;
+                // A token waits with its three rotary positions.
+                keep(Entries::Fixed(ratio), index_dim()? + 3, Width::F32);
+                Some(ratio)
             }
             (Index::Qwen, _) if config.get("index_head_dim")?.is_some() => {
                 config.optional("indexer_kv_heads", 1..=1)?;
@@ -69,14 +83,14 @@ impl Sparse {
                 overlaps.then_some(ratio)
             }
             (Index::SharedCompressed, Span::Compressed { ratio, .. })
-                if is_source(config, "kv_source_layer_ids", layer, count)? =>
+                if is_listed(config, "kv_source_layer_ids", layer, 0..count)? =>
             {
                 sparse.compressor_values = attention.key_dim * ratio.min(2);
                 keep(Entries::Every(ratio), attention.key_dim, Width::Kv);
                 if ratio > 1 {
                     keep(Entries::Fixed(SHARED_TAIL_ROWS), sparse.compressor_values, Width::F32);
                 }
-                is_source(config, "index_source_layer_ids", layer, count)?.then_some(ratio)
+                is_listed(config, "index_source_layer_ids", layer, 0..count)?.then_some(ratio)
             }
             _ => None,
         };
@@ -119,7 +133,7 @@ fn check_keys_only(config: &Config, layer: usize, count: usize) -> Result<()> {
     }
 }
 
-fn is_source(config: &Config, field: &str, layer: usize, count: usize) -> Result<bool> {
-    let sources = config.layer_list(field, 0..count)?.filter(|sources| !sources.is_empty());
-    Ok(sources.ok_or_else(|| config.refusal(field, "names no layer"))?.contains(&layer))
+fn is_listed(config: &Config, field: &str, layer: usize, all: Range<usize>) -> Result<bool> {
+    let layers = config.layer_list(field, all)?.filter(|layers| !layers.is_empty());
+    Ok(layers.ok_or_else(|| config.refusal(field, "names no layer"))?.contains(&layer))
 }

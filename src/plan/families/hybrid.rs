@@ -116,13 +116,14 @@ pub(super) const FAMILIES: &[Family] = &[
         defaults: "kv_lora_rank: 512, qk_rope_head_dim: 64, qk_nope_head_dim: 128,
             v_head_dim: 128, num_experts: 256, num_experts_per_tok: 8,
             moe_intermediate_size: 1024, n_shared_experts: 1, first_k_dense_replace: 1,
-            linear_head_dim: 128, linear_conv_kernel_dim: 4, linear_num_heads: 32",
+            linear_head_dim: 128, linear_conv_kernel_dim: 4, linear_num_heads: 32,
+            'dsa_config.index_head_dim': 64, 'dsa_config.index_num_heads': 16",
         aliases: KDA,
         heads: Heads::Latent,
         layers: Layers::Kimi,
         recurrent: Some(Recurrent::Kda),
+        index: Some(Index::Kimi),
         mlp: Mlp::DeepSeekExperts,
-        ..UNLISTED
     },
     Family {
         names: &["lfm2"],

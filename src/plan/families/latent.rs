@@ -92,6 +92,19 @@ pub(super) const FAMILIES: &[Family] = &[
         ..UNLISTED
     },
     Family {
+        names: &["hy_v4_flash"],
+        shape: Some([34, 2816, 32, 6912, 120832]),
+        defaults: "kv_lora_rank: 512, q_lora_rank: 1536, qk_rope_head_dim: 64,
+            qk_nope_head_dim: 192, v_head_dim: 256, num_experts: 256, num_experts_per_tok: 8,
+            moe_intermediate_size: 768, n_shared_experts: 1, first_k_dense_replace: 1,
+            index_head_dim: 128, index_n_heads: 16, compressed_indexer_compress_ratio: 4,
+            sliding_window: 512, attention_output_gate: true",
+        heads: Heads::Latent,
+        index: Some(Index::Hunyuan),
+        mlp: Mlp::DeepSeekExperts,
+        ..UNLISTED
+    },
+    Family {
         names: &["longcat_flash", "longcat_flash_ngram"],
         shape: Some([0, 6144, 64, 12288, 131072]),
         defaults: "num_layers: 28, kv_lora_rank: 512, q_lora_rank: 1536, qk_rope_head_dim: 64,

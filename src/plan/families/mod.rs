@@ -159,6 +159,10 @@ pub(super) enum Index {
     Pooled,
     /// A key for each token, in the layers that are marked.
     MiniMax,
+    /// A key for each token, in the layers that `dsa_config` lists, counting from 1.
+    Kimi,
+    /// A key for each `compressed_indexer_compress_ratio` tokens, in the layers that do not slide.
+    Hunyuan,
     /// A key for each `indexer_compress_ratio` tokens.
     Qwen,
     /// A key for each entry of the caches that are compressed 4 to 1.
@@ -226,7 +230,8 @@ pub(super) const ALIASES: &[&[&str]] = &[
     &["intermediate_size_mlp", "dense_intermediate_size"],
     &["first_k_dense_replace", "num_dense_layers"],
     &["moe_latent_size", "routed_expert_hidden_size"],
-    &["attention_output_gate", "mla_use_output_gate", "use_gqa_gate"],
+    &["attention_output_gate", "mla_use_output_gate", "gated_mla", "use_gqa_gate"],
+    &["dsa_config.dsa_layers", "dsa_config.layers"],
     &["quantization_config", "compression_config"],
     &["dtype", "torch_dtype"],
 ];
@@ -239,6 +244,8 @@ pub(super) const WRAPPERS: &[(&str, &str)] = &[
     ("gemma4", "gemma4_text"),
     ("gemma4_unified", "gemma4_unified_text"),
     ("glm5_next", "glm5_next_text"),
+    ("hy_v4_flash_vl", "hy_v4_flash"),
+    ("hy_v4_vl", "hy_v4"),
     ("inkling_mm_model", "inkling_text"),
     ("llama4", "llama4_text"),
     ("llava", "llama"),

@@ -96,8 +96,11 @@ fn sparse(reader: &Reader, sparse: Sparse, hidden: u128) -> Vec<Matrix> {
             Some(Index::MiniMax | Index::Qwen) => hidden,
             _ => reader.size("q_lora_rank"),
         };
+        let nested = reader.config.family.index == Some(Index::Kimi);
+        let heads =
+            reader.size(if nested { "dsa_config.index_num_heads" } else { "index_n_heads" });
         matrices.extend([
-            matrix("indexer.wq_b index_q_proj", input * reader.size("index_n_heads") * dim),
+            matrix("indexer.wq_b index_q_proj", input * heads * dim),
             matrix("indexer.wk index_k_proj", hidden * dim),
         ]);
     }
