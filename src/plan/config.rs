@@ -255,5 +255,8 @@ fn model_type(fields: &Object) -> Result<Option<String>> {
         "`model_type` is {}: it must be a name such as \"llama\"",
         show(value)
     );
-    Ok(Some(name.to_owned()))
+    // Read as an unknown family, "Qwen3" would lose that family's defaults.
+    let tidy = name.trim_end_matches('.').to_ascii_lowercase();
+    let known = families::find(&tidy).is_some() || WRAPPERS.iter().any(|pair| pair.0 == tidy);
+    Ok(Some(if known { tidy } else { name.to_owned() }))
 }

@@ -83,6 +83,7 @@ fn a_config_as_python_or_windows_saves_it_reads_the_same() {
     for text in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         clean.replace("8192", "8192.0"),
+        clean.replace("llama", "LLaMA"),
         clean.replacen('{', r#"{"time_step_limit": [-Infinity, Infinity, NaN],"#, 1),
     ] {
         std::fs::write(folder.path().join("config.json"), text).unwrap();
@@ -90,6 +91,15 @@ fn a_config_as_python_or_windows_saves_it_reads_the_same() {
         assert_eq!(read, Ok(plan(&llama_70b(), 9)));
     }
     assert_says(Model::from_json(r#"{"model_type": "llama", "head_dim": NaN}"#), "`head_dim`");
+}
+
+#[test]
+fn a_quantizations_numbers_may_be_written_as_text() {
+    let weights =
+        |scheme| plan(&with(llama_70b(), json!({"quantization_config": scheme})), 1).weight_bytes;
+    let numbers = weights(json!({"bits": 4, "group_size": 128}));
+    assert_eq!(weights(json!({"bits": "4", "group_size": "128"})), numbers);
+    assert!(numbers < plan(&llama_70b(), 1).weight_bytes / 3);
 }
 
 #[test]

@@ -136,7 +136,7 @@ fn deepseek_v4s_experts_are_narrower_than_its_fp8() {
 fn a_scheme_that_is_not_understood_is_ignored_with_a_note_that_says_why() {
     for (scheme, why) in [
         (json!("unheard of"), "no format"),
-        (json!({"quant_method": "awq", "bits": "4"}), "no format"),
+        (json!({"quant_method": "awq", "bits": "four"}), "no format"),
         (json!({"quant_method": "fp8", "ignore": "lm_head"}), "`ignore` is not a list"),
         (json!({"quant_method": "fp8", "ignore": ["re:(?!x)"]}), "re:(?!x)"),
         (json!({"quantized_layers": {"mlp": {"quant_algo": "NEW"}}}), "NEW"),

@@ -64,10 +64,11 @@ impl Format {
         let Some(bits) = first(&["bits", "num_bits", "w_bit"]) else {
             return Self::named(first(&["quant_algo", "dtype", "qformat_weight"])?);
         };
-        let bits = bits.as_u64().filter(|bits| (1..=32).contains(bits))?.into();
+        let whole = |value: &Value| value.as_i64().or_else(|| value.as_str()?.parse().ok());
+        let bits = whole(bits).filter(|bits| (1..=32).contains(bits))? as u128;
         let group = match first(&["group_size", "q_group_size"]) {
             // GPTQ writes -1 for one scale a row.
-            Some(group) => u128::try_from(group.as_i64()?).ok().filter(|&group| group > 0),
+            Some(group) => u128::try_from(whole(group)?).ok().filter(|&group| group > 0),
             None => None,
         };
         let scale_bits = if by["type"] == "float" { 8 } else { 16 };
