@@ -139,6 +139,19 @@ def test_decode_computes_at_once_if_its_router_remembers_an_earlier_prefill(serv
     assert (decode.outcome(name), decode.restarted) == ("source_lost", [name])
 
 
+def test_requests_that_reach_the_servers_in_different_orders_do_not_wait_for_each_other(serve):
+    prefill, decode = serve(0, stream=True, lease=1), serve(1, lease=1, timeout=0.5)
+    params = at_once(prefill)
+    decode.scheduler.add(request(queued := "chatcmpl-x", params))
+    prefill.prefill(queued)
+    # Prefill has no room for the request that has decode's blocks.
+    wait_at(decode, params, "chatcmpl-y", [[7, 8, 9]], tokens=range(1, 42))
+    decode.until(lambda: prefill.step() or not prefill.held())
+    decode.scheduler.load(queued, [[4, 5, 6]], decode.scheduler.tokens_to_load(queued, 0))
+    assert decode.outcome(queued) == "expired"
+    assert queued in decode.restarted
+
+
 def test_a_prefix_hit_at_decode_frees_an_offer_that_is_yet_to_be_made(serve):
     prefill, decode = serve(0, stream=True, lease=600), serve(1, tp=2)
     assert decode.admit(request("chatcmpl-x", at_once(prefill)), local=40) == 0

@@ -161,10 +161,16 @@ class Loading:
             if claim.loader == request_id or not claim.requests:
                 self._settle(claim)
 
-    def renew_all(self) -> None:
-        """Any thread may call this."""
+    def renew_all(self, stalled: bool) -> None:
+        """Any thread may call this. A `stalled` engine has long done nothing but wait for loads.
+
+        Requests that are posted to both servers at once may reach them in different orders. Those
+        that decode queues can then fill prefill's cache, while those that fill decode's wait for
+        room at prefill. Letting the former expire ends that.
+        """
         for claim in self._claims.copy().values():
-            self._renew(claim.source)
+            if claim.loader or not (stalled and claim.source.streamed):
+                self._renew(claim.source)
 
     def _obstacle(
         self, given: dict[str, Any], peer: Peer | None, name: Name, available: bool

@@ -19,7 +19,7 @@ _OFFER_WAIT = 2.0
 # step saves most of that core, and delays a new request by as much at most.
 _IDLE_WAIT = 0.005
 # A router that posts to both servers at once cannot know that prefill is gone or has given up.
-_PREFILL_GONE = {"unknown_offer", "peer_unavailable", "source_lost", "revoked"}
+_PREFILL_GONE = {"unknown_offer", "peer_unavailable", "source_lost", "revoked", "expired"}
 
 
 @dataclass

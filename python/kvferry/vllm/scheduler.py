@@ -57,7 +57,7 @@ class Scheduler:
         self._host = host
         self.model = model = fingerprint.of_model(engine.model, ranks, engine.draft)
         self._step = Step()
-        self._stepped = time.monotonic()
+        self._stepped = self._computed = time.monotonic()
         self._empty_steps = 0
         self._workers_down = 0
         self._usage = Usage(engine.tables, bool(engine.draft), engine.pipelined)
@@ -144,7 +144,9 @@ class Scheduler:
         step.number = self._usage.step
         for request_id, load in step.loads.items():
             step.marks[request_id] = self._usage.before_load(load)
-        self._empty_steps = 0 if batch.requests else self._empty_steps + 1
+        self._empty_steps += 1
+        if batch.requests:
+            self._empty_steps, self._computed = 0, self._stepped
         step.idle = self._empty_steps > _IDLE_STEPS and not self._engine.lockstep
         return step
 
@@ -193,4 +195,5 @@ class Scheduler:
                 wake()
             if time.monotonic() - renewed >= self._settings.lease / 4:
                 renewed = time.monotonic()
-                self._loading.renew_all()
+                rested = renewed - self._computed >= self._settings.lease / 2
+                self._loading.renew_all(stalled=rested and self._empty_steps > _IDLE_STEPS)

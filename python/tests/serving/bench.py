@@ -10,14 +10,22 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
-from servers import MODEL, Server, connector, counting, cpu_seconds, free_port, new_prompt, start
+from servers import (
+    MODEL,
+    NIXL_FIRST,
+    Server,
+    connector,
+    counting,
+    cpu_seconds,
+    free_port,
+    new_prompt,
+    start,
+)
 
 from harness import eventually, start_agents
 
@@ -146,15 +154,12 @@ def draining(prefill, decode, agent):
 
 def nixl(rate):
     with contextlib.ExitStack() as stack:
-        # Loaded after conda's torch, NIXL's bindings crash the server.
-        hook = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (hook / "sitecustomize.py").write_text("import nixl_cu12._bindings")
         transfer = {
             "kv_connector": "NixlConnector",
             "kv_role": "kv_both",
             "kv_buffer_device": "cpu",
         }
-        env = {"PYTHONPATH": str(hook), "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
+        env = {"PYTHONPATH": str(NIXL_FIRST), "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
         env["VLLM_NIXL_SIDE_CHANNEL_HOST"] = "127.0.0.1"
         ports = [{"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())} for _ in range(2)]
         pair = [Server(f"bench-nixl-{n}", transfer, env=env | it) for n, it in enumerate(ports)]

@@ -117,6 +117,9 @@ def save_with_eyes(folder):
     weights = {name.replace(*published): weight.clone() for name, weight in weights.items()}
     save_file(weights, folder / "model.safetensors")
     pixels = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    template = (
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{{ part['text'] if part['type'] == 'text' else '<file_sep>' }}{% endfor %}{% endfor %}"
+    )
     options = {"image_token": image, "chat_template": template, "num_additional_image_tokens": 1}
     hf.LlavaProcessor(pixels, tokenizer, 8, "default", **options).save_pretrained(folder)

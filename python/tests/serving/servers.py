@@ -28,6 +28,8 @@ OPTIONS = (
 )
 # A lone worker then lives in its engine's process, as it does on a GPU, and starts sooner.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# For the PYTHONPATH of a server that loads NIXL.
+NIXL_FIRST = Path(__file__).with_name("nixl_first")
 _PORTS = iter(random.sample(range(20_000, 32_000), 2000))
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -5,7 +5,7 @@ import json
 import os
 
 import pytest
-from servers import MODEL, ONE_PROCESS, Service, connector, free_port
+from servers import MODEL, NIXL_FIRST, ONE_PROCESS, Service, connector, free_port
 
 from harness import eventually, start_agents
 
@@ -27,7 +27,7 @@ def test_dynamo_prefills_on_one_worker_and_decodes_on_another(tmp_path):
         dict.fromkeys(LOCAL, "127.0.0.1")
         | ONE_PROCESS
         | {
-            "PYTHONPATH": f"{packages}:{os.environ['PYTHONPATH']}",
+            "PYTHONPATH": f"{NIXL_FIRST}:{packages}:{os.environ['PYTHONPATH']}",
             "DYN_DISCOVERY_BACKEND": "file",
             "DYN_FILE_KV": str(tmp_path),
             "DYN_REQUEST_PLANE": "tcp",

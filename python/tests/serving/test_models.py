@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import math
 import secrets
 
 import models
@@ -25,7 +26,8 @@ DRAFT = "-sc.method=draft_model -sc.model={0} -sc.num_speculative_tokens=2"
 NGRAM = "-sc.method=ngram -sc.prompt_lookup_max=3 -sc.num_speculative_tokens=2"
 # vLLM then numbers images, where it would otherwise hash them.
 NUMBERED = f"--tokenizer {{0}} --mm-processor-cache-gb 0 {UNCACHED}"
-DETAILS = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+DETAILS = {"logprobs": 20, "ignore_eos": True}
+DETAILS |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
 # The model, and the options of its two servers.
 PAIRS = {
     "parallel": (models.LLAMA, f"{TWO_RANKS} --block-size 32", STAGES),
@@ -77,16 +79,27 @@ def alone(server, prompt, **options):
 
 
 def agree(answer, reference, tolerance, skip=0):
-    """Whether two choices have the same tokens, and nearly the same odds for them."""
-    ours, theirs = (each["logprobs"]["token_logprobs"] for each in (answer, reference))
-    same = answer["token_ids"] == reference["token_ids"][skip:]
-    return same and ours == pytest.approx(theirs[skip:], abs=tolerance)
+    """Whether two choices have the same tokens, and nearly the same odds for the likeliest five.
+
+    They may part at two tokens whose odds are that near, which in bfloat16 are often equal.
+    """
+    steps = (
+        list(zip(each["logprobs"]["tokens"], each["logprobs"]["top_logprobs"], strict=True))
+        for each in (answer, reference)
+    )
+    for (token, ours), (expected, theirs) in zip(next(steps), next(steps)[skip:], strict=True):
+        likeliest = sorted(theirs, key=theirs.get)[-5:]
+        if any(abs(ours.get(it, -math.inf) - theirs[it]) > tolerance for it in likeliest):
+            return False
+        if token != expected:
+            return theirs[expected] - theirs.get(token, -math.inf) <= tolerance
+    return True
 
 
 @on("parallel", "window", "mla", "mamba", "qwen3_5", "gemma4", "mimo_v2")
 def test_either_server_decodes_what_the_other_prefilled(servers, request):
-    # Ranks round their sums apart, which in bfloat16 soon changes a random model's choice.
-    count, tolerance = (2, 0.1) if "qwen" in request.node.name else (8, 2e-3)
+    # Ranks round their sums apart.
+    count, tolerance = 8, 0.1 if "qwen" in request.node.name else 2e-3
     for prefill, decode in (servers, servers[::-1]):
         with contextlib.ExitStack() as stack:
             # Its first request goes to the servers in turn, and the others are streamed.
