@@ -145,6 +145,35 @@ def test_prefill_hears_of_an_abort_that_came_before_its_request(servers, allocat
     assert_moves(prefill, decode, sender, receiver)
 
 
+def test_a_late_rank_fails_if_another_has_given_the_request_up(servers, agents, monkeypatch):
+    monkeypatch.setattr(receiving, "OFFER_WAIT", 0.2)
+    prefill, decode = servers()
+    sender = prefill.sender(ROOM)
+    with Server(agents[1], prefill) as other:
+        other.receiver(ROOM).abort()
+        reach(FAILED, sender)
+    receiver = decode.receiver(ROOM)
+    allocate(receiver)
+    reach(FAILED, receiver)
+    assert why(receiver).startswith("kvferry used_up")
+
+
+def test_decode_waits_for_a_late_prefill_in_a_room_that_was_used(servers, monkeypatch):
+    monkeypatch.setattr(receiving, "OFFER_WAIT", 0.05)
+    prefill, decode = servers()
+    assert_moves(prefill, decode, prefill.sender(ROOM), decode.receiver(ROOM))
+    receiver = decode.receiver(ROOM)
+    allocate(receiver)
+    for _ in range(50):
+        assert receiver.poll() == TRANSFERRING
+        time.sleep(0.01)
+    sender = prefill.sender(ROOM)
+    reach(WAITING, sender, beside=[receiver])
+    sender.init(0, 2)
+    send(sender)
+    reach(SUCCESS, sender, receiver)
+
+
 def test_either_side_may_queue_for_longer_than_the_lease(servers, monkeypatch):
     monkeypatch.setattr(receiving, "OFFER_WAIT", 0.2)
     prefill, decode = servers({"lease": 1})

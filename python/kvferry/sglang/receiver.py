@@ -19,6 +19,8 @@ _READER = "sglang"
 # decode checks that it is asking the right server and rank, and waits again.
 OFFER_WAIT = 5.0
 _LOCATE_EVERY = 0.02
+# The client gets the first rank's error, so the others give it this many seconds to fail too.
+_FIRST_RANK_WAIT = 2.0
 # A pull fails with these only once it has met its offer.
 _FROM_AN_OFFER = kvferry.FingerprintMismatchError, kvferry.PoolMismatchError, kvferry.RevokedError
 
@@ -45,6 +47,7 @@ class Receiver(Transfer):
         self._waited = self._retried = self._offer_was_made = False
         # A failure that stands, unless the lookup shows that this server has been replaced.
         self._suspended: tuple[kvferry.Error, Peer] | None = None
+        self._fail_at = 0.0
 
     @property
     def conclude_state(self) -> int | None:
@@ -112,9 +115,12 @@ class Receiver(Transfer):
             self._state = WAITING
             return
         if self._suspended is not None:
-            (error, before), self._suspended = self._suspended, None
+            error, before = self._suspended
             if peer == before:
+                if time.monotonic() < self._fail_at:
+                    return
                 raise error
+            self._suspended = None
         try:
             stats = self._progress(peer)
         except kvferry.Error as error:
@@ -183,7 +189,7 @@ class Receiver(Transfer):
             self._pull.cancel()  # It still runs if it was a renewal that failed.
             self._offer_was_made = isinstance(error, _FROM_AN_OFFER)
         self._pull = None
-        if isinstance(error, kvferry.UnknownOfferError | kvferry.UsedUpError):
+        if _offer_may_come(error):
             self._waited = True
         elif self._retried or isinstance(error, kvferry.TimedOutError):
             raise error
@@ -191,6 +197,8 @@ class Receiver(Transfer):
             self._retried = True
             if not isinstance(error, kvferry.RetryableError | kvferry.SourceLostError):
                 self._suspended = error, peer
+                if not self.kv_mgr.worker.leads:
+                    self._fail_at = time.monotonic() + _FIRST_RANK_WAIT
         self._lookup = self.kv_mgr.peers.find(self._address, stale=self._lookup)
 
     def _stop(self) -> None:
@@ -206,6 +214,16 @@ class Receiver(Transfer):
         # Prefill takes a cancelled pull for an abort, and a decline for a failure.
         if not (cancelled and self.failed_by_requested_abort()):
             decline()
+
+
+def _offer_may_come(error: kvferry.Error) -> bool:
+    """A room's last offer, if it was pulled, was an earlier request's.
+
+    One that was declined is most likely this request's, which another rank has given up.
+    """
+    if isinstance(error, kvferry.UsedUpError):
+        return "declined" not in str(error)
+    return isinstance(error, kvferry.UnknownOfferError)
 
 
 def _decline(client: kvferry.Client, tickets: list[str], lookup: "Future[Peer]", room: int) -> None:
