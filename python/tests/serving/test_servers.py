@@ -195,7 +195,7 @@ def test_preempted_requests_answer_the_same(cluster):
 
 
 def test_a_request_that_decode_queues_keeps_its_lease(cluster):
-    prompt = story(40)
+    prompt, failures = story(40), cluster.decode.log.read_text().count("cannot load")
     long = {"max_tokens": 2000, "ignore_eos": True, "timeout": 2 * LEASE + 4}
     with ThreadPoolExecutor(4) as threads:
         for index in range(4):
@@ -206,7 +206,7 @@ def test_a_request_that_decode_queues_keeps_its_lease(cluster):
             answer = cluster.router.texts(prompt)
     assert time.monotonic() - began > LEASE
     assert count.loaded > 40
-    assert "cannot load" not in cluster.decode.log.read_text()
+    assert cluster.decode.log.read_text().count("cannot load") == failures
     assert answer == alone(cluster, prompt)
 
 

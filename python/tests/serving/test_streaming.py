@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,25 @@ def test_a_prompt_that_decode_has_already_frees_prefill(cluster, router):
 
 def test_a_request_that_both_servers_refuse_is_refused_at_once(router):
     assert router.attempt(new_prompt(3000), timeout=10)[0] == 400
+
+
+def test_streams_that_clients_abandon_spoil_no_other(cluster):
+    """They leave before prefill starts, while it streams, and while decode answers."""
+    router, chosen = cluster.routers["example"], random.Random(0)
+    prompts, long = [new_prompt(40) for _ in range(6)], {"max_tokens": 1000, "ignore_eos": True}
+
+    def abandon(patience):
+        with pytest.raises(OSError, match="timed out"):
+            router.attempt(new_prompt(40), timeout=patience, **long)
+
+    before = cluster.decode.metric("kvferry_loads_total", '"ok"')
+    with ThreadPoolExecutor(4) as threads:
+        left = threads.map(abandon, [0.005 * 400 ** chosen.random() for _ in range(40)])
+        answers = list(map(router.tokens, prompts))
+        list(left)
+    assert cluster.decode.metric("kvferry_loads_total", '"ok"') >= before + len(prompts)
+    assert cluster.decode.metric("kvferry_loads_total", "cancelled") > 0
+    assert answers == list(map(cluster.prefill.alone, prompts))
 
 
 def test_prefill_loads_1000_tokens_of_history_that_only_decode_has(cluster):
