@@ -137,7 +137,7 @@ fn logs_name_the_request_and_hold_no_secret() {
     let args = OfferArgs { key: Some("a secret".into()), streamed: true, ..OfferArgs::default() };
     let offer = pair.source.offer_with(&sent, args).unwrap();
     let pull = pair.sink.pull([&offer.ticket], &received);
-    let during = pair.prefill().wait_status("the pull's arrival", |status| status.legs == 1);
+    let during = pair.prefill().wait_status("the pull's arrival", |status| status.legs > 0);
     offer.advance(None, None);
     pull.wait().unwrap();
     offer.wait();

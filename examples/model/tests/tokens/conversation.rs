@@ -58,7 +58,8 @@ fn a_request_moved_in_mid_answer_and_its_next_turn_give_the_tokens_of_one_proces
     }
     let text =
         |steps: &[Value]| steps.iter().map(|it| it["text"].as_str().unwrap()).collect::<String>();
-    assert!(text(&moved[2..3]).contains("Paris"), "{moved:?}");
-    assert!(text(&moved[3..]).contains("Marlow"), "{moved:?}");
+    // The worker that took the request over knows the name only from the cache.
+    assert!(text(&moved[2..3]).contains("Marlow"), "{moved:?}");
+    assert!(text(&moved[3..]).contains("ferry"), "{moved:?}");
     assert!(number(&moved[3]["pulled_tokens"]) > 3 && number(&moved[3]["prefilled_tokens"]) < 25);
 }
