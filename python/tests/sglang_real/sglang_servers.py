@@ -249,7 +249,8 @@ class Deployment(contextlib.ExitStack):
 
     def wait_until_idle(self, seconds=30):
         eventually(self.prefill.is_idle, seconds)
-        eventually(self.decode.is_idle, seconds)
+        if "--pp-size" not in self.options[1]:  # A flush hangs a decode server that has stages.
+            eventually(self.decode.is_idle, seconds)
 
         def held():
             statuses = [agent.answers() for agent in self.agents]

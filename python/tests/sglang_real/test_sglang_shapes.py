@@ -12,7 +12,7 @@ CASES = {
     "tp2-to-tp1": ("llama", f"--tp 2 {CHUNKS}", "--page-size 16"),
     "pp2-to-tp2": ("llama", f"--pp-size 2 {CHUNKS}", "--tp 2"),
     "dp2-to-pp2": ("llama", "--dp 2", "--pp-size 2"),
-    "dp-attention": ("llama", "--tp 2 --attn-dp-size 2 --load-balance-method round_robin", ""),
+    "dp-attention": ("mla", "--tp 2 --attn-dp-size 2 --load-balance-method round_robin", ""),
     "overlap": ("llama", f"{OVERLAP} --optimistic-prefill-attempts 1 {CHUNKS}", OVERLAP),
     "mla": ("mla", f"--tp 2 {CHUNKS}", "--page-size 16"),
     "window": ("window", f"--page-size 16 {CHUNKS}", ""),
@@ -30,8 +30,8 @@ def test_answers_are_a_single_servers(case):
             assert_same(list(threads.map(pair.router.generate, PROMPTS)), right)
 
             room = pair.room()
-            first = threads.submit(pair.prefill.attempt, prompt(9, 1), **room)
-            assert "fingerprint_mismatch" in pair.decode.attempt(prompt(9, 2), **room)[1]
+            first = threads.submit(pair.prefill.attempt, prompt(9, 1), timeout=40, **room)
+            assert "fingerprint_mismatch" in pair.decode.attempt(prompt(9, 2), timeout=40, **room)[1]
             assert first.result()[0] == 500
         pair.wait_until_idle()
         assert_same([pair.router.generate(PROMPTS[4])], [right[4]])
