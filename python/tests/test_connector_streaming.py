@@ -152,8 +152,18 @@ def test_requests_that_reach_the_servers_in_different_orders_do_not_wait_for_eac
     assert queued in decode.restarted
 
 
-def test_a_prefix_hit_at_decode_frees_an_offer_that_is_yet_to_be_made(serve):
-    prefill, decode = serve(0, stream=True, lease=600), serve(1, tp=2)
+@pytest.mark.parametrize(
+    "second",
+    [{}, {"state": True}, {"window": 20}, None],
+    ids=["attention", "state", "window", "opaque"],
+)
+def test_a_prefix_hit_at_decode_frees_an_offer_that_is_yet_to_be_made(serve, second):
+    def model(side):
+        memory, opaque = noise((2, BLOCKS, 2, 16, 8), seed=side), "x" if second is None else None
+        full = Cache("0.attn", Table(0, 16), (memory[0],), 2)
+        return [[[full, Cache("1.attn", Table(0, 16, **second or {}), (memory[1],), 2, opaque)]]]
+
+    prefill, decode = serve(0, model(0), stream=True, lease=600), serve(1, model(1))
     assert decode.admit(request("chatcmpl-x", at_once(prefill)), local=40) == 0
     decode.step()
     prompt = arrive(prefill)

@@ -165,6 +165,9 @@ class Layout:
             for kind in self._layers
         ]
 
+    def state_groups(self) -> list[int]:
+        return [index for index, kind in enumerate(self._layers) if kind.table.state]
+
     def no_tables(self) -> list[list[int | None]]:
         return [[] for _ in self._layers]
 

@@ -65,6 +65,8 @@ class Receiver:
                 stream=event,
                 offer_wait=0,
                 skip_layers=source.skip_layers,
+                # A state would move although every token is skipped.
+                skip_groups=self._layout.state_groups(),
             ).wait(timeout=_IDLE_WAIT)
 
     def pause(self) -> None:

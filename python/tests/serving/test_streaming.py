@@ -147,6 +147,8 @@ def test_streams_that_clients_abandon_spoil_no_other(cluster):
     assert cluster.decode.metric("kvferry_loads_total", '"ok"') >= before + len(prompts)
     assert cluster.decode.metric("kvferry_loads_total", "cancelled") > 0
     assert answers == list(map(cluster.prefill.alone, prompts))
+    # A prompt whose request never reached decode waits for its lease.
+    eventually(lambda: cluster.prefill.metric("kvferry_held_blocks") == 0, 60)
 
 
 def test_prefill_loads_1000_tokens_of_history_that_only_decode_has(cluster):
@@ -245,3 +247,5 @@ def test_a_router_that_posts_at_once_outlasts_a_drain_of_prefills_agent(cluster,
     eventually(lambda: prefill.metric("kvferry_agent_available") == 1)
     loaded()
     assert loaded() == 19
+    # Decode knew nothing of the first offer, so that one waits for its lease.
+    eventually(lambda: prefill.metric("kvferry_held_blocks") == 0, 60)
