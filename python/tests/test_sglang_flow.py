@@ -8,8 +8,10 @@ import time
 import numpy as np
 import pytest
 
+import kvferry
 from harness import eventually, same_bytes, start_agents
 from kvferry.sglang import receiver as receiving
+from kvferry.sglang import sender as sending
 from kvferry.sglang.transfer import BOOTSTRAPPING, FAILED, SUCCESS, TRANSFERRING, WAITING
 from sglang_ranks import Server, reach, why
 
@@ -254,7 +256,8 @@ def test_bad_arguments_fail_the_request_and_raise_nothing(servers):
     assert "rank 5" in why(receiver)
 
 
-def test_a_dead_agent_fails_requests_and_raises_nothing():
+def test_a_dead_agent_fails_requests_and_raises_nothing(monkeypatch):
+    monkeypatch.setattr(sending, "AGENT_WAIT", 0.2)
     with (
         start_agents() as agents,
         Server(agents[0]) as prefill,
@@ -265,7 +268,21 @@ def test_a_dead_agent_fails_requests_and_raises_nothing():
         agents[0].kill()
         reach(FAILED, sender)
         assert why(sender).startswith("kvferry agent_unavailable")
-        assert why(prefill.sender(ROOM + 1)).startswith("kvferry agent_unavailable")
+        sender = prefill.sender(ROOM + 1)
+        reach(FAILED, sender)
+        assert why(sender).startswith("kvferry agent_unavailable")
+
+
+def test_a_request_waits_for_an_agent_that_is_starting_again(servers, monkeypatch):
+    def unavailable(*_, **__):
+        raise kvferry.AgentUnavailableError("the pool is being registered with a new agent")
+
+    prefill, decode = servers()
+    with monkeypatch.context() as patch:
+        patch.setattr(prefill.managers[0].pool, "offer", unavailable)
+        sender = prefill.sender(ROOM)
+        assert sender.poll() == BOOTSTRAPPING
+    assert_moves(prefill, decode, sender, decode.receiver(ROOM))
 
 
 def test_the_package_imports_no_engine():

@@ -18,6 +18,10 @@ from .peers import key_of
 from .transfer import BOOTSTRAPPING, SUCCESS, TRANSFERRING, WAITING, Transfer, step
 from .worker import Prompt
 
+# Seconds for which a request waits for an agent that is starting again. If it failed at once, with
+# no offer to end, decode would not hear of that.
+AGENT_WAIT = 10.0
+
 _ENDINGS: dict[str, tuple[type[kvferry.Error], str]] = {
     "released": (kvferry.CancelledError, "decode aborted the request"),
     "declined": (
@@ -49,7 +53,9 @@ class Sender(Transfer):
         super().__init__(bootstrap_room)
         self.kv_mgr = mgr
         self._rank_is_named = req_has_disagg_prefill_dp_rank
+        self._prompt: Prompt | None = None
         self._offer: kvferry.Offer | None = None
+        self._agent_deadline = time.monotonic() + AGENT_WAIT
         self._announcement: Future[None] | None = None
         self._deadline = time.monotonic() + mgr.worker.bootstrap_timeout
         self._tokens = self._sent = self._skip = 0
@@ -59,9 +65,16 @@ class Sender(Transfer):
 
     @step
     def start(self, prompt: Callable[[], Prompt]) -> None:
-        manager, worker, request = self.kv_mgr, self.kv_mgr.worker, prompt()
+        self._prompt = prompt()
         self._check_room()
-        self._tokens, self._key = request.tokens, key_of(manager.secret, self.bootstrap_room)
+        self._tokens = self._prompt.tokens
+        self._key = key_of(self.kv_mgr.secret, self.bootstrap_room)
+        self._make_offer(time.monotonic() < self._agent_deadline)
+
+    def _make_offer(self, may_wait: bool) -> None:
+        manager, worker, request = self.kv_mgr, self.kv_mgr.worker, self._prompt
+        if request is None:
+            raise kvferry.InvalidArgumentError("SGLang made a sender without showing its request")
         # It lasts for as long as the request may queue on the two servers.
         lease = worker.bootstrap_timeout + worker.waiting_timeout + worker.lease
         try:
@@ -75,6 +88,10 @@ class Sender(Transfer):
                 key=self._key,
                 request_id=request.label(),
             )
+        except kvferry.AgentUnavailableError:
+            if may_wait:
+                return
+            raise
         except kvferry.InvalidArgumentError as error:
             raise kvferry.InvalidArgumentError(
                 f"another request may be using this bootstrap_room: {error}"
@@ -94,6 +111,8 @@ class Sender(Transfer):
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         if self._sent:
             raise kvferry.RevokedError("prefill took back pages that it had offered")
+        if self._offer is None:  # SGLang has not polled this pipeline stage.
+            self._make_offer(may_wait=False)
         self._row = -1 if aux_index is None else aux_index
 
     @step
@@ -140,7 +159,8 @@ class Sender(Transfer):
     @step
     def _poll(self) -> None:
         if self._offer is None:
-            raise kvferry.InvalidArgumentError("SGLang made a sender without showing its request")
+            self._make_offer(time.monotonic() < self._agent_deadline)
+            return
         if self._announcement is not None and self._announcement.done():
             self._announcement.result()
             self._announcement = None

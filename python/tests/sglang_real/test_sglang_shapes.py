@@ -31,7 +31,9 @@ def test_answers_are_a_single_servers(case):
 
             room = pair.room()
             first = threads.submit(pair.prefill.attempt, prompt(9, 1), timeout=40, **room)
-            assert "fingerprint_mismatch" in pair.decode.attempt(prompt(9, 2), timeout=40, **room)[1]
+            assert (
+                "fingerprint_mismatch" in pair.decode.attempt(prompt(9, 2), timeout=40, **room)[1]
+            )
             assert first.result()[0] == 500
         pair.wait_until_idle()
         assert_same([pair.router.generate(PROMPTS[4])], [right[4]])
