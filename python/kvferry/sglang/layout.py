@@ -107,7 +107,7 @@ class Layout:
     def extent(self, skip: int, tokens: int) -> tuple[int, list[int]]:
         """The `skip_tokens` and `skip_groups` of a pull for which decode has `skip` tokens.
 
-        A pull that skips every token takes no state either, but decode always needs that.
+        A pull that skips every token takes no opaque pages, but decode always needs its state.
         """
         by_token = [
             at for at, (it, _) in enumerate(self._groups) if it.kind in ("tokens", "window")

@@ -256,8 +256,9 @@ class Deployment(contextlib.ExitStack):
             statuses = [agent.answers() for agent in self.agents]
             return [(it["offers"], it["pulls"], it["held_blocks"]) for it in statuses]
 
-        # Prefill's secret is always on offer, in one block.
-        eventually(lambda: held() == [(1, 0, 1), (0, 0, 0)])
+        # The secret of each of prefill's replicas is always on offer, in one block.
+        replicas = 2 if "--dp 2" in self.options[0] else 1
+        eventually(lambda: held() == [(replicas, 0, replicas), (0, 0, 0)])
 
 
 def prompt(length, seed=0, vocabulary=1000):
