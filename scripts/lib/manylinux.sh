@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # A toolchain whose programs need only glibc 2.28, for either architecture. Source setup.sh first.
 
-# use_manylinux ARCH: makes cargo build for that architecture, and sets RUST_TARGET and HWLOC.
+# use_manylinux ARCH: makes cargo build for that architecture, and sets RUST_TARGET, HWLOC and SYSROOT.
 use_manylinux() {
   local tools=$CACHE/manylinux/tools-$1 gnu=$1-conda-linux-gnu
-  RUST_TARGET=$1-unknown-linux-gnu HWLOC=$CACHE/manylinux/hwloc-$1
+  RUST_TARGET=$1-unknown-linux-gnu HWLOC=$CACHE/manylinux/hwloc-$1 SYSROOT=$tools/$gnu/sysroot
   need_packages g++ make pkg-config libclang-dev bzip2 xz-utils || return
   need_cross_tools "$1" "$tools" || return
   PATH=$tools/bin:$PATH
@@ -19,7 +19,7 @@ use_manylinux() {
 
   local name=${RUST_TARGET//-/_}
   export "CC_$name=$gnu-gcc" "AR_$name=$gnu-ar" "CARGO_TARGET_${name^^}_LINKER=$gnu-gcc"
-  export "BINDGEN_EXTRA_CLANG_ARGS_$name=--sysroot=$tools/$gnu/sysroot"
+  export "BINDGEN_EXTRA_CLANG_ARGS_$name=--sysroot=$SYSROOT"
   export CARGO_BUILD_TARGET=$RUST_TARGET CARGO_TARGET_DIR=$CACHE/manylinux/target
   export "CARGO_TARGET_${name^^}_RUSTFLAGS=-Lnative=$tools/shims"
   export PKG_CONFIG_LIBDIR=$HWLOC/lib/pkgconfig PKG_CONFIG_ALLOW_CROSS=1

@@ -26,7 +26,12 @@ pub(super) fn prefetch(addr: *const u8) {
     unsafe {
         _mm_prefetch::<_MM_HINT_T1>(addr.cast())
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) addr, options(nostack, readonly, preserves_flags))
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = addr;
 }
 

@@ -3,7 +3,7 @@
 //! Pool pages are cold and in no order, so the cost is the wait for memory. A tile is copied one
 //! block at a time, and each load is paired with a prefetch of the same place in a later block.
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod fold;
 mod lanes;
 mod runs;
@@ -75,7 +75,7 @@ impl Job<'_> {
         hasher: &mut Hasher,
     ) {
         let walk = Walk::new(tile, &self.tables[tile.table]);
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         if let (Hasher::Crc(digest), true) = (&mut *hasher, CLMUL > 0 && walk.is_line_by_line()) {
             let mut fold = fold::Fold::<CLMUL>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.

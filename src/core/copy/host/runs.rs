@@ -64,7 +64,7 @@ impl Vectorised for InPlace<'_> {
     #[inline(always)]
     unsafe fn run<const CLMUL: usize>(&self) -> u64 {
         let mut hasher = Hasher::new(Checksum { algorithm: Algorithm::Crc, seed: self.seed });
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         if let (Hasher::Crc(digest), true) = (&hasher, CLMUL > 0) {
             let mut fold = super::fold::Fold::<CLMUL>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.
@@ -79,7 +79,7 @@ impl Vectorised for InPlace<'_> {
 
 impl InPlace<'_> {
     #[inline(always)]
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(dead_code))]
     unsafe fn observe(&self, observer: &mut impl Observer) {
         for (index, run) in self.runs.iter().enumerate() {
             let (end, next) = (run.addr + run.len, self.runs.get(index + 1).unwrap_or(run).addr);

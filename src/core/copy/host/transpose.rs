@@ -131,7 +131,40 @@ unsafe fn square<const N: usize>(from: *const u8, from_row: usize, to: *mut u8, 
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn square<const N: usize>(from: *const u8, from_row: usize, to: *mut u8, to_row: usize) {
+    use std::arch::aarch64::*;
+    use std::mem::transmute;
+    // SAFETY: the caller vouches for `N` rows of 16 bytes on each side; all of AArch64 has NEON, and its
+    // pairs of vectors are all 32 plain bytes.
+    unsafe {
+        let mut rows: [_; N] =
+            std::array::from_fn(|i| vld1q_u8(from.add(i.wrapping_mul(from_row))));
+        for _ in 0..N.ilog2() {
+            let before = rows;
+            for i in 0..N / 2 {
+                let (a, b) = (before[i], before[i + N / 2]);
+                uint8x16x2_t(rows[2 * i], rows[2 * i + 1]) = match N {
+                    16 => vzipq_u8(a, b),
+                    8 => transmute::<uint16x8x2_t, uint8x16x2_t>(vzipq_u16(
+                        vreinterpretq_u16_u8(a),
+                        vreinterpretq_u16_u8(b),
+                    )),
+                    _ => transmute::<uint32x4x2_t, uint8x16x2_t>(vzipq_u32(
+                        vreinterpretq_u32_u8(a),
+                        vreinterpretq_u32_u8(b),
+                    )),
+                };
+            }
+        }
+        for (i, row) in rows.into_iter().enumerate() {
+            vst1q_u8(to.add(i.wrapping_mul(to_row)), row);
+        }
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 #[inline(always)]
 unsafe fn square<const N: usize>(from: *const u8, from_row: usize, to: *mut u8, to_row: usize) {
     let rows = Axis { len: N, pool: from_row, slot: 16 / N };

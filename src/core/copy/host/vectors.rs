@@ -27,6 +27,8 @@ enum Kind {
     Avx2Vpclmul,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Pmull,
     Baseline,
 }
 
@@ -46,7 +48,9 @@ impl Set {
                 (avx2, Kind::Avx2),
             ]
         };
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let wide = [(std::arch::is_aarch64_feature_detected!("aes"), Kind::Pmull)];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let wide = [];
         let all = wide.into_iter().chain([(true, Kind::Baseline)]);
         all.filter_map(|(detected, kind)| detected.then_some(Self(kind)))
@@ -66,6 +70,8 @@ impl Set {
                 Kind::Avx2Vpclmul => with_avx2_vpclmul(work),
                 #[cfg(target_arch = "x86_64")]
                 Kind::Avx2 => with_avx2(work),
+                #[cfg(target_arch = "aarch64")]
+                Kind::Pmull => with_pmull(work),
                 Kind::Baseline => work.run::<0>(),
             }
         }
@@ -97,5 +103,13 @@ unsafe fn with_avx2_vpclmul(work: &impl Vectorised) -> u64 {
 #[target_feature(enable = "avx2,pclmulqdq")]
 unsafe fn with_avx2(work: &impl Vectorised) -> u64 {
     // SAFETY: the caller's obligations, and the instructions are enabled.
+    unsafe { work.run::<16>() }
+}
+
+/// Rust counts PMULL as a part of `aes`.
+#[cfg(target_arch = "aarch64")]
+#[target_feature(enable = "aes")]
+unsafe fn with_pmull(work: &impl Vectorised) -> u64 {
+    // SAFETY: the caller's obligations, and the instruction is enabled.
     unsafe { work.run::<16>() }
 }

@@ -53,7 +53,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Whether the copy visits the tile's place in the slot in order, a whole line at a time.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     #[inline(always)]
     pub fn is_line_by_line(&self) -> bool {
         self.heads_at_once == 1
