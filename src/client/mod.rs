@@ -117,7 +117,8 @@ impl Client {
     }
 
     /// Whether offers and pulls can start now: false while the agent is absent, frozen or draining. It
-    /// asks nobody, so a scheduler can call it at every step.
+    /// asks nobody, so a scheduler can call it at every step. Just after an agent's restart, a pool may
+    /// refuse them a moment longer, until it has been registered again.
     pub fn available(&self) -> bool {
         self.shared().with(|state| state.engine.is_available()).unwrap_or(false)
     }
