@@ -30,6 +30,8 @@ fn converse(workers: &[Process]) -> Vec<Value> {
         conversation = reply["conversation"].clone();
         reply
     });
+    drop(pipes);
+    workers.iter().for_each(|worker| assert!(worker.wait_for_exit().success()));
     replies.into()
 }
 
