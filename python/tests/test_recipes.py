@@ -1,5 +1,6 @@
 """The recipes run, and the manual shows them as they are."""
 
+import ast
 import subprocess
 import sys
 import textwrap
@@ -23,5 +24,8 @@ def test_the_manual_shows_each_recipe():
     manual = (ROOT / "docs/recipes.md").read_text()
     shown = [block.partition("```")[0] for block in manual.split("```python\n")[1:]]
     assert len(shown) == len(RECIPES) == 5
+    # Lines wrap at other places when they are not indented.
+    programs = [ast.unparse(ast.parse(recipe.read_text())) for recipe in RECIPES]
     for code in shown:
-        assert any(textwrap.indent(code, "    ") in recipe.read_text() for recipe in RECIPES), code
+        indented = textwrap.indent(ast.unparse(ast.parse(code)), "    ")
+        assert any(indented in program for program in programs), code
