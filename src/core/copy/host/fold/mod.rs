@@ -3,11 +3,15 @@
 //! A line that is multiplied by x⁵¹² modulo the CRC's polynomial and added to the next leaves the CRC
 //! as it was. So any number of lines fold into one, and crc-fast takes the CRC of that.
 
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-mod arch;
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
 
-pub(super) use self::arch::Fold;
+#[cfg(target_arch = "aarch64")]
+pub(super) use self::aarch64::Fold;
+#[cfg(target_arch = "x86_64")]
+pub(super) use self::x86_64::Fold;
 use super::lanes::LINE;
 
 /// CRC-64/NVME's polynomial, with x⁰ in the top bit as the CRC has it.
