@@ -34,10 +34,8 @@ need_cross_tools() {
     return 1
   fi
   echo "Downloading compilers for $1" >&2
-  rm -rf "$2"
-  micromamba create -q -y --no-rc -r "$CACHE/micromamba" -p "$2" --override-channels -c conda-forge \
-    "gxx_impl_$platform=14" "sysroot_$platform=2.28" "rust=$rust" "rust-std-$1-unknown-linux-gnu=$rust" >&2 &&
-    touch "$2/ready" && return
+  from_conda_forge "$2" "gxx_impl_$platform=14" "sysroot_$platform=2.28" "rust=$rust" \
+    "rust-std-$1-unknown-linux-gnu=$rust" && touch "$2/ready" && return
   echo "micromamba could not get the compilers for $1 from conda-forge." >&2
   return 1
 }

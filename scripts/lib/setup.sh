@@ -97,6 +97,12 @@ need_nixl() {
   ) 9>"$CACHE/nixl.lock"
 }
 
+# from_conda_forge FOLDER PACKAGE...: makes FOLDER anew, with those packages. It needs micromamba.
+from_conda_forge() {
+  rm -rf "$1"
+  micromamba create -q -y --no-rc -r "$CACHE/micromamba" -p "$1" --override-channels -c conda-forge "${@:2}" >&2
+}
+
 # Puts what NIXL's LIBFABRIC plugin links in $CACHE/libfabric/lib: libfabric, the CUDA runtime, and
 # NVIDIA's stub of the driver, which reports no GPU. It fails where micromamba cannot get them.
 need_libfabric() {
@@ -110,9 +116,7 @@ need_libfabric() {
     flock 9
     [[ -e $prefix/lib/libcuda.so.1 ]] && exit
     echo "Downloading libfabric" >&2
-    rm -rf "$prefix"
-    micromamba create -q -y --no-rc -r "$CACHE/micromamba" -p "$prefix" --override-channels -c conda-forge \
-      'libfabric>=2' 'cuda-cudart=12' 'cuda-driver-dev=12' >&2 || exit
+    from_conda_forge "$prefix" 'libfabric>=2' 'cuda-cudart=12' 'cuda-driver-dev=12' || exit
     stubs=("$prefix"/targets/*/lib/stubs/libcuda.so)
     [[ -e ${stubs[0]} ]] && ln -sr "${stubs[0]}" "$prefix/lib/libcuda.so.1"
   ) 9>"$prefix.lock"
