@@ -9,8 +9,15 @@ use crate::planes::one_sided;
 use crate::{commands, config, doctor, topology};
 
 /// Moves LLM KV caches from prefill workers to decode workers
+///
+/// One `kvferry agent` runs on each node. The processes of your serving engine, called
+/// workers, connect to it through the vLLM connector, the SGLang backend or a library.
+///
+/// To see a transfer with nothing to set up, run `kvferry demo`. To set up a cluster, make
+/// its certificates with `kvferry certs`, start `kvferry agent` on each node, and check
+/// each node with `kvferry doctor`.
 #[derive(Debug, Parser)]
-#[command(name = "kvferry", version)]
+#[command(name = "kvferry", version, verbatim_doc_comment)]
 enum Command {
     Demo(commands::demo::DemoArgs),
     Agent(config::AgentArgs),
@@ -20,8 +27,9 @@ enum Command {
     Bench(commands::bench::Args),
     Plan(commands::plan::PlanArgs),
     Topology(topology::TopologyArgs),
-    /// Print a script that completes this command in a shell
+    /// Print a tab-completion script for a shell
     Completions {
+        /// The shell that will load the script
         shell: clap_complete::Shell,
     },
     #[command(hide = true)]

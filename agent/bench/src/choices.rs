@@ -7,15 +7,15 @@ use clap::ValueEnum;
 pub enum TransportChoice {
     /// The first of rdma, tls and quic that works
     Auto,
-    /// NIXL over RDMA verbs; needs a device
+    /// RDMA (InfiniBand, RoCE or EFA), not encrypted; needs NVIDIA's NIXL library and an RDMA card
     Rdma,
-    /// NIXL over TCP; unauthenticated, so for trusted networks only
+    /// TCP through NIXL, neither authenticated nor encrypted; for trusted networks only
     Tcp,
-    /// The authenticated, encrypted connection between agents; needs no NIXL
+    /// Encrypted QUIC between the agents; slower than tls, but needs only UDP
     Quic,
-    /// TLS 1.3 over TCP, from worker to worker; needs no NIXL
+    /// Encrypted TCP (TLS 1.3) from worker to worker; works on any Ethernet, without NIXL
     Tls,
-    /// TCP from worker to worker, authenticated but not encrypted; needs no NIXL
+    /// Like tls, but not encrypted once both ends are authenticated; for trusted networks only
     Plain,
 }
 
@@ -29,11 +29,11 @@ impl TransportChoice {
 /// Whether bytes pass through rings. The names are those of `kvferry agent --path`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum PathChoice {
-    /// direct where the pools and the transport suit it, else staged
+    /// Direct where that is possible and the pages are large, and otherwise staged
     Auto,
-    /// Gather, send, and scatter
+    /// Pack the pages into a staging buffer, send that, and unpack it on the other side
     Staged,
-    /// Read straight into the blocks, over RDMA, between pools that opted in
+    /// Read straight into the blocks over RDMA where that is possible, even if the pages are small
     Direct,
 }
 

@@ -19,14 +19,23 @@ use crate::scenarios::Scenario;
 use crate::site::{Host, Site};
 use crate::workload::{Standard, Workload};
 
-/// Time verified transfers between separate processes, beside NIXL alone
+/// Measure transfer speed, and compare it with NVIDIA's NIXL library used on its own
+///
+/// The benchmark starts a sending and a receiving process, moves caches between them and
+/// checks every byte. By default both run on this machine, over loopback.
+///
+/// A workload is a cache of a given size and layout. A scenario is a kind of measurement:
+/// the default one times the workloads, and the others measure such things as latency and
+/// fairness. "NIXL alone" is the baseline, in which NIXL moves the same pages without
+/// kvferry.
 #[derive(Debug, clap::Args)]
+#[command(verbatim_doc_comment)]
 pub struct Args {
     /// Run only this workload
     #[arg(long, value_name = "NAME", ignore_case = true, conflicts_with = "scenario")]
     workload: Option<Standard>,
 
-    /// What the workloads scenario runs
+    /// The workloads to time in the default scenario
     #[arg(
         long,
         value_name = "NAME,...",
@@ -47,17 +56,22 @@ pub struct Args {
     )]
     scenario: Vec<Scenario>,
 
-    /// How bytes move; further transports run beside the first in workloads, sweep, rendezvous and agent-cpu
+    /// The transports to measure
+    ///
+    /// Unlike the agent's list, this is not an order of preference. The workloads, sweep,
+    /// rendezvous and agent-cpu scenarios measure each transport listed. The others use only
+    /// the first.
     #[arg(
         long,
         env = "KVFERRY_TRANSPORT",
         value_delimiter = ',',
         ignore_case = true,
-        default_value = "auto"
+        default_value = "auto",
+        verbatim_doc_comment
     )]
     transport: Vec<TransportChoice>,
 
-    /// TCP connections for each pair of workers, over tls and plain [default: the agents' own; in delay, 1 and 4]
+    /// Parallel TCP connections between two workers, for tls and plain [default: the agent's default; the delay scenario tries 1 and 4]
     #[arg(
         long,
         env = "KVFERRY_CONNECTIONS",
@@ -66,15 +80,15 @@ pub struct Args {
     )]
     connections: Option<u16>,
 
-    /// Where the pools live
+    /// Where to keep the caches
     #[arg(long, ignore_case = true, default_value = "host")]
     memory: Memory,
 
-    /// Whether bytes pass through rings, or go straight between pools
+    /// Whether RDMA may read straight into a cache's blocks, with no staging buffer
     #[arg(long, env = "KVFERRY_PATH", ignore_case = true, default_value = "auto")]
     path: PathChoice,
 
-    /// Use these running agents, the source's first [default: start two on loopback]
+    /// Use the running agents on these Unix sockets, the sender's first [default: start two on loopback]
     #[arg(long, value_name = "SOCKET,SOCKET", group = "place", value_parser = two::<PathBuf>)]
     agents: Option<[PathBuf; 2]>,
 
@@ -82,7 +96,7 @@ pub struct Args {
     #[arg(long, group = "place")]
     namespaces: bool,
 
-    /// TCP's congestion control between the namespaces, for every mover
+    /// TCP congestion control between the namespaces, for kvferry and all that it is compared with
     #[arg(
         long,
         value_name = "NAME",
@@ -92,7 +106,7 @@ pub struct Args {
     )]
     congestion: Congestion,
 
-    /// Run between two hosts through ssh, each given with its address on the network to test
+    /// Run between two hosts, each given as its ssh login and its IP address on the network to test
     #[arg(long, value_name = "LOGIN=IP,LOGIN=IP", group = "place", value_parser = two::<Host>)]
     hosts: Option<[Host; 2]>,
 
@@ -100,24 +114,26 @@ pub struct Args {
     #[arg(long, value_name = "DIR", default_value = ".", requires = "hosts")]
     remote_dir: String,
 
-    /// Timed rounds, after one to warm up
+    /// Number of timed rounds, which follow one round to warm up
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..=10_000))]
     rounds: u16,
 
-    /// Leave out NIXL alone
+    /// Measure only kvferry, without the NIXL baseline
     #[arg(long)]
     no_baseline: bool,
 
-    /// A setting for NIXL alone to try, in place of the built-in ones: progress=thread|spin|poll, then
-    /// parameters of its UCX backend, such as "progress=poll num_threads=2"
-    #[arg(long, value_name = "SETTING", conflicts_with = "no_baseline")]
+    /// Tune the NIXL baseline with this setting, instead of trying the built-in ones; may be repeated
+    ///
+    /// A setting is progress=thread, progress=spin or progress=poll, followed by any parameters
+    /// of NIXL's UCX backend, such as "progress=poll num_threads=2".
+    #[arg(long, value_name = "SETTING", conflicts_with = "no_baseline", verbatim_doc_comment)]
     nixl_setting: Vec<String>,
 
     /// Another mover to run in workloads and sweep; scripts/bench gives these
     #[arg(long, value_name = "NAME=COMMAND", hide = true, value_parser = named)]
     peer: Vec<(String, String)>,
 
-    /// Print JSON: one object with --workload, else an array
+    /// Print JSON: one object with --workload, and otherwise an array
     #[arg(long)]
     json: bool,
 

@@ -30,10 +30,10 @@ pub enum Standard {
     /// Llama 3.1 70B, one rank of 8, 4,096 tokens: 40,960 pages of 4 KiB
     #[value(name = "paged-4k")]
     Paged4k,
-    /// Llama 3.1 8B, token-major, to one rank of 8, 1,024 tokens: 65,536 runs of 256 B
+    /// Llama 3.1 8B, token-major, to one rank of 8, 1,024 tokens: 65,536 separate pieces of 256 B
     #[value(name = "runs-256")]
     Runs256,
-    /// Large pages, as in the sweep: 512 pages of 512 KiB
+    /// Large pages, from no particular model: 512 pages of 512 KiB
     #[value(name = "paged-512k")]
     Paged512k,
 }

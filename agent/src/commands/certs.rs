@@ -8,22 +8,29 @@ use anyhow::Result;
 
 use crate::identity::{self, Identity, Request};
 
-/// Make a new cluster identity, or a certificate for one more node
+/// Make the certificates with which agents authenticate each other
+///
+/// By default this makes a new cluster: a certificate authority (ca.crt and ca.key), and a
+/// node's certificate and key (tls.crt and tls.key). Copy the folder to every node, and
+/// pass it to `kvferry agent --identity`. Agents do not need ca.key.
+///
+/// To give a node a certificate of its own, or to renew one, add --authority.
 #[derive(Debug, clap::Args)]
+#[command(verbatim_doc_comment)]
 pub struct CertsArgs {
-    /// Folder to write to; nothing in it is overwritten
+    /// Folder to write the files to; existing files are never overwritten
     #[arg(value_name = "DIR")]
     pub dir: PathBuf,
 
-    /// Issue from this existing cluster's ca.crt and ca.key, instead of making a new cluster
+    /// Sign the certificate with the ca.crt and ca.key in this folder, instead of making a new cluster
     #[arg(long, value_name = "CLUSTER_DIR")]
     pub authority: Option<PathBuf>,
 
-    /// Name in the node's certificate, for people to read
+    /// Name to put in the node's certificate; it is only a label, and need not be the host's name
     #[arg(long, default_value_t = Request::default().name)]
     pub name: String,
 
-    /// Lifetime of the node's certificate, such as 90d [default: 10y]
+    /// How long the node's certificate is valid, such as 90d [default: 10y]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub valid_for: Option<Duration>,
 }

@@ -29,7 +29,7 @@ const START_WAIT: Duration = Duration::from_secs(20);
 /// Start two agents on this machine, move a KV cache between them, and check every byte
 #[derive(Debug, clap::Args)]
 pub struct DemoArgs {
-    /// How the bytes move
+    /// How the cache travels between the two agents
     #[arg(long, value_name = "NAME", default_value_t = TransportChoice::Tls, ignore_case = true)]
     transport: TransportChoice,
 }

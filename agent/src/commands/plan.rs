@@ -8,15 +8,15 @@ use comfy_table::{CellAlignment, Table, presets};
 use kvferry::plan::{KvDtype, Model, Options, Plan, parse_tokens};
 use kvferry_core::limits::{CONTEXT_BYTES, WORKER_DEVICE_BYTES};
 
-/// Size a deployment from a Hugging Face config.json
+/// Work out a model's KV cache size, GPU memory and transfer time from its Hugging Face config.json
 #[derive(Debug, clap::Args)]
 pub struct PlanArgs {
-    /// A config.json, or the folder that holds one and any file that describes its quantization
+    /// The model's config.json, or its folder, from which any file that describes quantization is read too
     config: PathBuf,
     /// Context lengths in tokens, such as 4096 or 8k,32k,1M (32k is 32,768)
     #[arg(long, required = true, value_name = "N", value_parser = contexts)]
     ctx: Vec<Contexts>,
-    /// Sequences held at once
+    /// Number of sequences whose caches are in memory at the same time
     #[arg(long, value_name = "N", default_value_t = Options::default().batch)]
     batch: u64,
     /// Tensor-parallel size
@@ -25,13 +25,13 @@ pub struct PlanArgs {
     /// Pipeline-parallel size
     #[arg(long, value_name = "N", default_value_t = Options::default().pp)]
     pp: u32,
-    /// Type of the cache's values: f32, bf16, f16 or fp8
+    /// Data type of the KV cache: f32, bf16, f16 or fp8
     #[arg(long, value_name = "TYPE", default_value_t = Options::default().kv_dtype)]
     kv_dtype: KvDtype,
     /// Memory of one GPU, such as 141GB or 24GiB [default: 80GB]
     #[arg(long, value_name = "SIZE", value_parser = capacity)]
     gpu_capacity: Option<u64>,
-    /// Speed of each rank's link, in gigabits a second
+    /// Network speed available to each rank, in gigabits per second
     #[arg(long, value_name = "GBPS", default_value_t = Options::default().link_gbps)]
     link_gbps: f64,
     /// Print JSON: an object for one context length, an array for several

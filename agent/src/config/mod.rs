@@ -28,96 +28,151 @@ const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// A user who waits for a first token notices this much.
 const DEFAULT_SLOW: Duration = Duration::from_secs(1);
 
-/// Run the agent that moves KV caches for this node's workers
+/// Run this node's agent, which connects its serving engines to those of other nodes
+///
+/// Run one agent on each node. The serving engine's processes on this node (workers) reach
+/// it through a Unix socket. The agents of other nodes (peers) reach it at the address
+/// given with --listen.
+///
+/// Each worker registers the memory of its KV cache, which is called a pool. A prefill
+/// worker offers a request's blocks and gets a ticket, a short string that says where they
+/// are. A decode worker then uses the ticket to pull those blocks into its own pool.
+///
+/// Over the rdma, tcp and quic transports, and within one node, the bytes pass through a
+/// ring: a staging buffer that the agent shares with a worker, divided into equal slots.
+///
+/// Only --identity is required. To be reachable from other machines, give --listen too.
 #[derive(Clone, Debug, Default, clap::Args)]
+#[command(verbatim_doc_comment)]
 pub struct AgentArgs {
-    /// TOML file of settings; flags and variables override it
-    #[arg(long, env = "KVFERRY_CONFIG", value_name = "FILE")]
+    /// Read settings from this TOML file; flags and environment variables override it
+    ///
+    /// The file's keys are the names of these flags, as in: slot_size = "1MiB"
+    #[arg(long, env = "KVFERRY_CONFIG", value_name = "FILE", verbatim_doc_comment)]
     pub config: Option<PathBuf>,
 
-    /// Unix socket for local workers [default: $XDG_RUNTIME_DIR/kvferry.sock, else /tmp/kvferry-UID/agent.sock]
+    /// Unix socket on which this node's workers connect [default: $XDG_RUNTIME_DIR/kvferry.sock, else /tmp/kvferry-UID/agent.sock]
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// Let this group's members use the socket too, so that workers need not be the agent's user [default: none]
+    /// Let this group's members use the socket too, so that workers can run as other users [default: none]
     #[arg(long, env = "KVFERRY_SOCKET_GROUP", value_name = "NAME", value_parser = values::group)]
     pub socket_group: Option<u32>,
 
-    /// Address for other agents, where HOST is an IP address or the name of an interface or a host: UDP, and TCP too unless --transport is quic; port 0 picks a free one [default: 127.0.0.1:7470]
-    #[arg(long, env = "KVFERRY_LISTEN", value_name = "HOST:PORT", value_parser = socket_addr)]
+    /// Address on which to listen for other nodes' agents [default: 127.0.0.1:7470]
+    ///
+    /// HOST is an IP address, an interface's name or a host's name. Port 0 picks a free port.
+    /// The port is used for UDP, and for TCP too unless --transport is quic, so open both in
+    /// your firewall. No other machine can reach the default address.
+    #[arg(long, env = "KVFERRY_LISTEN", value_name = "HOST:PORT", value_parser = socket_addr, verbatim_doc_comment)]
     pub listen: Option<SocketAddr>,
 
-    /// Address that tickets tell other agents to dial; required when listening on 0.0.0.0 or ::
-    #[arg(long, env = "KVFERRY_ADVERTISE", value_name = "HOST[:PORT]")]
+    /// Address at which other agents reach this one; required when listening on 0.0.0.0 or ::
+    ///
+    /// Every ticket made on this node carries this address. By default it is the address that
+    /// the agent listens on. If you leave out the port, the listening port is used.
+    #[arg(long, env = "KVFERRY_ADVERTISE", value_name = "HOST[:PORT]", verbatim_doc_comment)]
     pub advertise: Option<Advertise>,
 
-    /// Folder with ca.crt, tls.crt and tls.key, as `kvferry certs` makes it (required)
-    #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR")]
+    /// Folder with this node's certificates and key: ca.crt, tls.crt and tls.key (required)
+    ///
+    /// `kvferry certs` makes such a folder. An agent talks only to agents whose certificates
+    /// come from the same cluster's certificate authority.
+    #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR", verbatim_doc_comment)]
     pub identity: Option<PathBuf>,
 
-    /// How bytes move between nodes: one transport, or a list in order of preference [default: auto]
+    /// How caches travel between nodes: one transport, or a list in order of preference [default: auto]
+    ///
+    /// Two agents use the first transport in the pulling agent's list that both of them have.
+    /// If it does not work, they fall back to a later one. A list cannot include auto, or both
+    /// rdma and tcp.
     #[arg(
         long,
         env = "KVFERRY_TRANSPORT",
         value_name = "NAME,...",
         value_delimiter = ',',
-        ignore_case = true
+        ignore_case = true,
+        verbatim_doc_comment
     )]
     pub transport: Option<Vec<TransportChoice>>,
 
-    /// TCP connections from a pulling worker to each offering pool, over tls and plain [default: a quarter of the cores, from 2 to 4]
-    #[arg(long, env = "KVFERRY_CONNECTIONS", value_name = "N", value_parser = values::connections)]
+    /// Number of parallel TCP connections for the tls and plain transports [default: a quarter of the cores, from 2 to 4]
+    ///
+    /// Each worker on this node gets this many connections to each remote pool that it pulls
+    /// from. More of them help when one core cannot fill the link, or the round trip is long.
+    #[arg(long, env = "KVFERRY_CONNECTIONS", value_name = "N", value_parser = values::connections, verbatim_doc_comment)]
     pub connections: Option<usize>,
 
     /// For `kvferry bench`: puts at most this many bytes in a slot
     #[arg(long, hide = true)]
     pub fill_bytes: Option<usize>,
 
-    /// Whether bytes pass through rings, or go straight between pools [default: auto]
-    #[arg(long, env = "KVFERRY_PATH", ignore_case = true)]
+    /// Whether RDMA may read straight into a cache's blocks, with no staging buffer [default: auto]
+    ///
+    /// A direct transfer saves a copy on each side, but has no checksum. It needs the rdma
+    /// transport, and both workers must have registered their pools with the `direct` option.
+    /// Every other transfer is staged.
+    #[arg(long, env = "KVFERRY_PATH", ignore_case = true, verbatim_doc_comment)]
     pub path: Option<PathChoice>,
 
-    /// Networks or addresses that tickets may make this agent dial [default: any unicast address but link-local]
-    #[arg(long, env = "KVFERRY_ALLOW_PEERS", value_name = "CIDR,...", value_delimiter = ',', value_parser = values::network)]
+    /// Connect only to agents in these networks, or at these addresses [default: any unicast address but link-local]
+    ///
+    /// The agent connects to the address in a ticket, and tickets arrive from outside, with
+    /// requests. This limits where they can send it. It does not limit incoming connections.
+    #[arg(long, env = "KVFERRY_ALLOW_PEERS", value_name = "CIDR,...", value_delimiter = ',', value_parser = values::network, verbatim_doc_comment)]
     pub allow_peers: Option<Vec<IpNet>>,
 
-    /// RDMA cards to use, such as mlx5_0, or mlx5_0:2 for one port; each must work at start [default: all usable ones but a front-end card]
-    #[arg(long, env = "KVFERRY_RDMA_DEVICES", value_name = "NAME,...", value_delimiter = ',', value_parser = values::device)]
+    /// RDMA cards to use, such as mlx5_0, or mlx5_0:2 for one port [default: all usable ones but a front-end card]
+    ///
+    /// The agent refuses to start if a card named here does not work. A front-end card is one
+    /// that carries the node's own IP address, and differs in speed or kind from all the other
+    /// cards.
+    #[arg(long, env = "KVFERRY_RDMA_DEVICES", value_name = "NAME,...", value_delimiter = ',', value_parser = values::device, verbatim_doc_comment)]
     pub rdma_devices: Option<Vec<String>>,
 
-    /// Size of a ring's slots for pools in host memory, such as 256KiB [default: chosen by the agent]
-    #[arg(long, env = "KVFERRY_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
+    /// Size of each staging slot for caches in host memory, such as 256KiB [default: chosen by the agent]
+    ///
+    /// Small pages are packed into a slot, which is then sent as one piece. The size must be a
+    /// multiple of 4 KiB, from 64 KiB to 1 GiB. It does not affect tls and plain.
+    #[arg(long, env = "KVFERRY_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size, verbatim_doc_comment)]
     pub slot_size: Option<usize>,
 
-    /// Size of a ring's slots for pools in GPU memory, such as 16MiB; a device ring has 20 [default: chosen by the agent]
-    #[arg(long, env = "KVFERRY_DEVICE_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size)]
+    /// Size of each staging slot for caches in GPU memory, such as 16MiB [default: chosen by the agent]
+    ///
+    /// A ring on the GPU has 20 slots, so each worker needs 20 times this much GPU memory.
+    #[arg(long, env = "KVFERRY_DEVICE_SLOT_SIZE", value_name = "SIZE", value_parser = values::slot_size, verbatim_doc_comment)]
     pub device_slot_size: Option<usize>,
 
-    /// Where the ring of a pool in GPU memory lives [default: auto]
-    #[arg(long, env = "KVFERRY_DEVICE_RING", ignore_case = true)]
+    /// Where to put the staging buffer (ring) of a cache in GPU memory [default: auto]
+    ///
+    /// Only the rdma and tcp transports can send from a ring on the GPU.
+    #[arg(long, env = "KVFERRY_DEVICE_RING", ignore_case = true, verbatim_doc_comment)]
     pub device_ring: Option<DeviceRingChoice>,
 
-    /// Pages behind rings in host memory: none, thp, 2MiB or 1GiB [default: none]
+    /// Huge pages for staging buffers in host memory: none, thp (transparent), 2MiB or 1GiB [default: none]
     #[arg(long, env = "KVFERRY_RING_PAGES", value_name = "PAGES")]
     pub ring_pages: Option<PageSize>,
 
-    /// TCP address for Prometheus metrics and health checks [default: off]
+    /// Serve Prometheus metrics and health checks over HTTP on this address [default: off]
     #[arg(long, env = "KVFERRY_METRICS", value_name = "HOST:PORT", value_parser = socket_addr)]
     pub metrics: Option<SocketAddr>,
 
-    /// How long open transfers may go on after SIGTERM [default: 30s]
+    /// How long to wait, after SIGTERM, for open transfers to finish before exiting [default: 30s]
     #[arg(long, env = "KVFERRY_DRAIN_TIMEOUT", value_name = "DURATION", value_parser = values::timeout)]
     pub drain_timeout: Option<Duration>,
 
-    /// How long a peer, a worker or this agent may be quiet before the pulls that wait for it fail [default: 3s]
-    #[arg(long, env = "KVFERRY_SILENCE", value_name = "DURATION", value_parser = values::silence)]
+    /// How long a process may be unresponsive before transfers that wait for it fail [default: 3s]
+    ///
+    /// This applies to other nodes' agents, to workers and to this agent. Raise it if your
+    /// processes can pause for seconds, as on an overloaded machine. The minimum is 2s.
+    #[arg(long, env = "KVFERRY_SILENCE", value_name = "DURATION", value_parser = values::silence, verbatim_doc_comment)]
     pub silence: Option<Duration>,
 
-    /// Form of the log [default: text]
+    /// Format of the log [default: text]
     #[arg(long, env = "KVFERRY_LOG_FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
 
-    /// Log each transfer that takes at least this long, as well as each that fails; 0s logs all [default: 1s]
+    /// Log every transfer that takes at least this long; 0s logs all, and failures are always logged [default: 1s]
     #[arg(long, env = "KVFERRY_LOG_SLOWER_THAN", value_name = "DURATION", value_parser = values::timeout)]
     pub log_slower_than: Option<Duration>,
 }

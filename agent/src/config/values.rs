@@ -23,16 +23,16 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TransportChoice {
-    /// For each peer, the first of rdma, tls and quic that both have and that works
+    /// Use the first of rdma, tls and quic that works on both nodes
     #[default]
     Auto,
-    /// NIXL over InfiniBand, RoCE or EFA; refuses to start without a usable card
+    /// RDMA (InfiniBand, RoCE or EFA), not encrypted; needs NVIDIA's NIXL library and an RDMA card
     Rdma,
-    /// NIXL over TCP; unauthenticated, so for trusted networks only
+    /// TCP through NIXL, neither authenticated nor encrypted; for trusted networks only
     Tcp,
-    /// The authenticated, encrypted connection between agents; needs no NIXL
+    /// Encrypted QUIC between the agents; slower than tls, but needs only UDP
     Quic,
-    /// TLS 1.3 from worker to worker, over TCP on the --listen port; needs no NIXL
+    /// Encrypted TCP (TLS 1.3) from worker to worker; works on any Ethernet, without NIXL
     Tls,
     /// Like tls, but not encrypted once both ends are authenticated; for trusted networks only
     Plain,
@@ -79,12 +79,12 @@ pub(super) fn connections(text: &str) -> Result<usize, String> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PathChoice {
-    /// direct where the pools and the transport suit it, else staged
+    /// Direct where that is possible and the pages are large, and otherwise staged
     #[default]
     Auto,
-    /// Gather into a ring, send, and scatter
+    /// Pack the pages into a staging buffer, send that, and unpack it on the other side
     Staged,
-    /// Read straight into the blocks, over RDMA, between pools that opted in
+    /// Read straight into the blocks over RDMA where that is possible, even if the pages are small
     Direct,
 }
 
@@ -92,12 +92,12 @@ pub enum PathChoice {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DeviceRingChoice {
-    /// Chosen by the agent
+    /// On the GPU where that works, and otherwise in pinned host memory
     #[default]
     Auto,
-    /// GPU memory, shared with the worker by CUDA IPC
+    /// Only on the GPU, shared with the worker by CUDA IPC; if that fails, so does the worker's registration
     Device,
-    /// Pinned host memory
+    /// Only in pinned host memory, so that the agent does not touch the GPU
     Host,
 }
 
@@ -105,10 +105,10 @@ pub enum DeviceRingChoice {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
-    /// Lines for people
+    /// Plain text, for people to read
     #[default]
     Text,
-    /// One JSON object a line
+    /// One JSON object per line
     Json,
 }
 

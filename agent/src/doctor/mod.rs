@@ -22,18 +22,30 @@ use crate::visit::Visit;
 /// A probe needs the local agent, which the command before this one may only just have started.
 const START_WAIT: Duration = Duration::from_secs(5);
 
-/// Check this node and its agent, and say how to mend what is wrong
+/// Check this node and its agent, and say how to fix any problems
+///
+/// Run it as the agent's user, and in the agent's container if it has one. It also works
+/// when no agent is running.
+///
+/// Each line is one check. A note means that something is absent which this node may not
+/// need. WARN means that transfers are slower than they could be, or will fail later. FAIL
+/// means that transfers fail, and makes the exit status 1.
 #[derive(Debug, clap::Args)]
+#[command(verbatim_doc_comment)]
 pub struct DoctorArgs {
-    /// Also pull a test pattern from this agent, through the local one, check every byte, and show which rails carried it
-    #[arg(long, value_name = "HOST:PORT", value_parser = config::socket_addr)]
+    /// Also test a real transfer from the agent at this address, on another node
+    ///
+    /// This node's agent must be running. The test fetches 32 MiB, compares every byte, and
+    /// reports the transport and the speed. Over rdma and tcp, it also shows which pairs of
+    /// network cards (rails) carried the data.
+    #[arg(long, value_name = "HOST:PORT", value_parser = config::socket_addr, verbatim_doc_comment)]
     peer: Option<SocketAddr>,
 
-    /// The local agent's socket [default: as for `kvferry agent`]
+    /// Unix socket of this node's agent [default: the same as for `kvferry agent`]
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
 
-    /// An identity to check [default: only the expiry of the running agent's]
+    /// Also check the certificate files in this folder [default: only the expiry date of the running agent's certificate]
     #[arg(long, env = "KVFERRY_IDENTITY", value_name = "DIR")]
     identity: Option<PathBuf>,
 

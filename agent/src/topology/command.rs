@@ -9,10 +9,10 @@ use serde::Serialize;
 
 use super::{Card, Cpus, Device, Distance, Node, Placement, Topology};
 
-/// Show the NUMA nodes, GPUs and RDMA cards, and what the agent chooses for each worker
+/// Show this machine's NUMA nodes, GPUs and RDMA cards, and which card each GPU would use
 #[derive(Debug, clap::Args)]
 pub struct TopologyArgs {
-    /// Print JSON, with the distance from every GPU to every card
+    /// Print JSON, which also gives the PCIe distance from every GPU to every card
     #[arg(long)]
     json: bool,
 }

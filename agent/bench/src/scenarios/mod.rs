@@ -22,35 +22,35 @@ use super::workload::{LLAMA_70B, Workload};
 /// What to measure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Scenario {
-    /// The workloads, beside NIXL alone
+    /// Speed of each workload, compared with NIXL alone
     Workloads,
-    /// Pages from 256 B to 2 MiB, beside NIXL alone
+    /// Speed at page sizes from 256 B to 2 MiB, compared with NIXL alone
     Sweep,
-    /// Common pairs of layouts and block sizes, against paged-4k
+    /// Speed when the two sides differ in layout or block size, compared with paged-4k
     Layouts,
-    /// What is left of a transfer after a paced prefill's last step
+    /// How soon a transfer ends after prefill does, when the cache is sent while it is computed
     Streaming,
-    /// The cost of planning 100,000 pages, also in a pool ten times larger
+    /// Time to plan a transfer of 100,000 pages, and again in a cache ten times larger
     Planning,
-    /// The ceiling of each stage on its own: gather, checksum, pulls, slots and scatter
+    /// Top speed of each stage on its own: packing, checksum, starting transfers, staging slots and unpacking
     Stages,
-    /// An idle agent's CPU and memory, also after ten times the pool and the request
+    /// CPU and memory of an idle agent, and its memory after a cache and a request ten times larger
     Idle,
-    /// A one-page pull, against the round trip of a bare QUIC connection
+    /// Time to transfer one page, compared with the round trip of a bare QUIC connection
     Latency,
-    /// 10,000 pulls that wait for their offers: their cost, and how soon one moves once it is offered
+    /// Cost of 10,000 transfers that wait for prefill, and how soon one ends once prefill offers its cache
     Rendezvous,
-    /// 1,000 pulls from 32 peers against one large pull, and ten times the tokens
+    /// 1,000 small transfers from 32 agents compared with one large one, and the cost of ten times the tokens
     FanIn,
-    /// A 1 MB pull behind a 4 GB one, against its time alone
+    /// How much a 4 GB transfer delays a 1 MB one that starts behind it
     Fairness,
-    /// How soon pulls fail or cancel when a process dies or freezes, and what others feel of it
+    /// How soon transfers fail or cancel when a process dies or freezes, and the effect on other transfers
     Faults,
-    /// Each agent's share of a core during large pulls, for every transport given
+    /// CPU use of each agent during large transfers, for every transport given
     AgentCpu,
-    /// A large pull against iperf3, between two new namespaces with 10 ms of round trip
+    /// Speed of a large transfer over a link with a 10 ms round trip, compared with iperf3
     Delay,
-    /// A matrix-multiply loop while its GPU is drained at 10 GB/s; needs a GPU
+    /// How much a matrix-multiply loop slows down while 10 GB/s is sent from its GPU; needs a GPU
     Interference,
 }
 

@@ -21,22 +21,32 @@ use crate::visit::Visit;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const RAILS_IN_A_LINE: usize = 4;
 
-/// Show a running agent's transfers, workers, cards, peers and rails
+/// Show what a running agent is doing: its transfers, workers, network cards and peers
+///
+/// Workers are the serving engine's processes on this node, and peers are the agents of
+/// other nodes. An offer is a cache that a worker has made available, and a pull is a
+/// worker fetching one.
+///
+/// A ring is a staging buffer that the agent shares with a worker. It is divided into
+/// slots, which are lent to peers in groups called segments. A segment is quarantined while
+/// a lost peer might still write to it. A rail is a pair of network cards, one on this node
+/// and one on a peer, that can reach each other.
 #[derive(Debug, clap::Args)]
+#[command(verbatim_doc_comment)]
 pub struct StatusArgs {
-    /// The agent's socket [default: as for `kvferry agent`]
+    /// Unix socket of the agent to ask [default: the same as for `kvferry agent`]
     #[arg(long, env = "KVFERRY_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
 
-    /// Print JSON; with --watch, one object a line
+    /// Print JSON; with --watch, one object per line
     #[arg(long)]
     json: bool,
 
-    /// Show it again every second, with rates
+    /// Refresh every second, and show transfer rates
     #[arg(long)]
     watch: bool,
 
-    /// Also list each open transfer, with its request's id, its age and its progress
+    /// Also list each open transfer, with its request ID, age and progress
     #[arg(long)]
     transfers: bool,
 }
