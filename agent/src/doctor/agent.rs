@@ -20,8 +20,8 @@ use crate::visit::Visit;
 
 /// cert-manager renews a 90-day certificate with 30 days left, so one with fewer than this was missed.
 const EXPIRY_NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
-const REISSUE: &str = "issue a new one with `kvferry certs DIR --authority CLUSTER_DIR`, and copy it \
-                       over the old files; a running agent takes it up";
+const REISSUE: &str = "issue a new certificate with `kvferry certs DIR --authority CLUSTER_DIR`, and \
+                       copy it over the old files; a running agent loads it without a restart";
 /// Between two probes of one peer, which leaves it time to serve those of others.
 const PROBE_PAUSE: Duration = Duration::from_millis(500);
 
@@ -55,7 +55,8 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
     let status = match running {
         Ok(running) => &running.status,
         Err(error) => {
-            let remedy = "start or restart the agent, and run this as its user, with its --socket";
+            let remedy = "start or restart `kvferry agent`; if it is running, run this command as \
+                          the same user and with the same --socket";
             let level = if needed { Failure } else { Warning };
             return Finding::new(level, "agent", format!("{error:#}"), remedy);
         }
@@ -63,17 +64,24 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
     let Status { version, address, .. } = status;
     let detail = format!("kvferry {version} at {address}, over {}", spell(status.all_transports()));
     let (level, trouble, remedy) = if status.draining {
-        (Warning, "it is draining".into(), "wait until it has exited, and start it again")
+        let trouble = "it is shutting down (draining), and accepts no new transfers";
+        (Warning, trouble.into(), "wait until it has exited, and start it again")
     } else if status.stranded_bytes > 0 {
         let bytes = ByteSize(status.stranded_bytes);
-        let remedy =
-            "it comes back once they have exited or reconnected; a frozen agent must be ended";
-        (Warning, format!("lost peers hold {bytes} of GPU memory"), remedy)
+        let remedy = "the memory is used again once those agents have exited or reconnected; if one \
+                      is frozen, kill it";
+        let trouble = format!(
+            "{bytes} of GPU memory is out of use, as agents that stopped answering may \
+             still write to it"
+        );
+        (Warning, trouble, remedy)
     } else if let Some(StepDown { from, why }) = &status.stepped_down {
-        let remedy = "mend that and restart the agent, or leave the transport out of --transport";
-        (Warning, format!("it has stepped down from {from}: {why}"), remedy)
+        let remedy = "fix that and restart the agent, or leave the transport out of --transport";
+        (Warning, format!("it could not start {from}, and runs without it: {why}"), remedy)
     } else if address.ip().to_canonical().is_loopback() {
-        (Note, "no other machine can reach it".into(), "give --listen an address of this node")
+        let remedy = "to transfer between machines, restart the agent with --listen set to an \
+                      address that the other nodes can reach";
+        (Note, "it is on loopback, so no other machine can reach it".into(), remedy)
     } else {
         return Finding::ok("agent", detail);
     };
@@ -84,7 +92,7 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
 pub(super) fn certificates(dir: Option<&Path>, running: Option<&Running>) -> Vec<Finding> {
     let on_disk = dir.map(|dir| match Identity::load(dir) {
         Ok(identity) => {
-            let whose = format!("{} in {}", identity.subject(), dir.display());
+            let whose = format!("the certificate {} in {}", identity.subject(), dir.display());
             expiry("identity", &whose, identity.not_after())
         }
         Err(error) => Finding::new(Failure, "identity", format!("{error:#}"), REISSUE),
@@ -93,8 +101,10 @@ pub(super) fn certificates(dir: Option<&Path>, running: Option<&Running>) -> Vec
         let end = UNIX_EPOCH + Duration::from_secs(running.status.certificate_expires);
         expiry("certificate", "the agent's certificate", end)
     });
-    let unchecked = (dir.is_none() && running.is_none())
-        .then(|| Finding::new(Note, "identity", "not checked", "name its folder with --identity"));
+    let unchecked = (dir.is_none() && running.is_none()).then(|| {
+        let detail = "no certificate was checked, because no agent answers";
+        Finding::new(Note, "identity", detail, "to check one, give its folder with --identity")
+    });
     [on_disk, in_use, unchecked].into_iter().flatten().collect()
 }
 
@@ -137,10 +147,12 @@ pub(super) fn try_peer(
         match step_down(after, address) {
             None => Finding::ok("peer", detail),
             Some(StepDown { from, why }) => {
-                let detail = format!("{detail}, but only by stepping down from {from}: {why}");
+                let detail = format!(
+                    "{detail}, but only after the preferred transport, {from}, failed: {why}"
+                );
                 let remedy = match from {
                     Transport::Rdma => "check the RDMA fabric between the two nodes",
-                    _ => "let TCP through to the peer's --listen port, as well as UDP",
+                    _ => "open the peer's --listen port for TCP as well as UDP",
                 };
                 Finding::new(Warning, "peer", detail, remedy)
             }
@@ -181,22 +193,24 @@ fn step_down(status: Status, peer: SocketAddr) -> Option<StepDown> {
 fn remedy(kind: Option<ErrorKind>) -> &'static str {
     match kind {
         Some(ErrorKind::PeerUnavailable) => {
-            "check that the peer's agent runs, that its --listen and --advertise name this address, \
-             and that firewalls pass UDP to it"
+            "check that the peer's agent is running, that its --listen and --advertise match this \
+             address, and that no firewall blocks UDP to it"
         }
         Some(ErrorKind::PeerRefused) => {
-            "give both nodes identities from one cluster and correct clocks, and list the peer in this \
-             agent's --allow-peers"
+            "check that both nodes' certificates come from the same cluster, that both clocks are \
+             right, and that this agent's --allow-peers includes the peer"
         }
         Some(ErrorKind::Incompatible) => {
-            "give both agents a --transport list with one in common; quic is in every release"
+            "give the two agents' --transport lists a transport in common; every release has quic"
         }
         Some(ErrorKind::Transport | ErrorKind::TimedOut | ErrorKind::Expired) => {
-            "the agents can talk, but their data path is down or very slow: for tls and plain check \
-             that firewalls pass TCP to the peer's --listen port, for tcp that they pass every TCP \
-             port, for rdma check the fabric, and for all that the MTUs agree"
+            "the agents can talk, but their data path is down or very slow. Check that both nodes \
+             have the same MTU. For tls and plain, open the peer's --listen port for TCP. For tcp, \
+             open every TCP port. For rdma, check the RDMA fabric"
         }
-        Some(ErrorKind::Corrupt) => "check the network cards and the memory of both nodes",
+        Some(ErrorKind::Corrupt) => {
+            "the data was damaged on its way; check the network cards and the memory of both nodes"
+        }
         _ => "read the logs of both agents",
     }
 }

@@ -42,12 +42,12 @@ fn judge(cards: &[CardStatus], ports: &[Port]) -> Finding {
     let left_out = unused.iter().map(|port| format!("{}: {}, not in use", port.name, port.state));
     let detail = each.chain(left_out).collect::<Vec<_>>().join("; ");
     if cards.iter().any(|card| fault(card).is_some()) {
-        let remedy = "check the card's cable and switch port, and the peer's card on the same rail; \
-                      once they work, the next pulls use them again";
+        let remedy = "check the card's cable and switch port, and the card that it talks to on the \
+                      other node; once they work, transfers use them again without a restart";
         Finding::new(Warning, "cards", detail, remedy)
     } else if !unused.is_empty() {
-        let remedy = "the agent's log says why a card was left out, unless --rdma-devices did that; \
-                      to add one that has come up since, restart the agent";
+        let remedy = "a card is unused if --rdma-devices leaves it out, or for a reason given in the \
+                      agent's log; to use one that came up after the agent started, restart the agent";
         Finding::new(Note, "cards", detail, remedy)
     } else {
         Finding::ok("cards", detail)
@@ -88,9 +88,12 @@ impl Survey {
     pub fn finding(&self) -> Finding {
         let Self { peer, reaching, idle, .. } = self;
         if reaching.is_empty() {
-            let detail = format!("none from {peer}, so each pull uses one card, with no failover");
-            let remedy = "let TCP through to the peer's --listen port, and upgrade the peer if it \
-                          is of the first release";
+            let detail = format!(
+                "no rail (a connection between two network cards) carried data from {peer}, so \
+                 each transfer uses one card, with no failover"
+            );
+            let remedy = "open the peer's --listen port for TCP, and upgrade the peer if it runs \
+                          kvferry's first release";
             return Finding::new(
                 if idle.len() > 1 { Warning } else { Note },
                 "rails",
@@ -100,14 +103,17 @@ impl Survey {
         }
         let pairs: Vec<_> =
             reaching.iter().map(|rail| format!("{} <- {}", rail.card, rail.peer_card)).collect();
-        let detail = format!("from {peer}: {}", pairs.join(", "));
+        let detail = format!(
+            "pairs of cards (local <- remote) that carried data from {peer}: {}",
+            pairs.join(", ")
+        );
         if idle.is_empty() {
             return Finding::ok("rails", detail);
         }
         let detail = format!("{detail}; nothing arrived on {}", idle.join(", "));
-        let remedy = "`kvferry status` on the peer shows which pairs of cards are unreachable. With \
-                      none, the peer has fewer cards, or its agent or this command is bound to one \
-                      NUMA node";
+        let remedy = "run `kvferry status` on the peer to see which pairs of cards cannot reach each \
+                      other. If it shows none, the peer has fewer cards than this node, or its agent \
+                      or this command is bound to one NUMA node";
         Finding::new(Warning, "rails", detail, remedy)
     }
 }

@@ -28,12 +28,13 @@ pub(super) fn findings(agent: Option<&Status>) -> Vec<Finding> {
 
 fn visible(gpus: &[String]) -> Finding {
     match cuda::require_gpu(0) {
-        Ok(()) => Finding::ok("gpus", gpus.join(", ")),
+        Ok(()) => Finding::ok("gpus", format!("CUDA sees {}", gpus.join(", "))),
         Err(error @ StorageError::UnusableDriver { .. }) => {
             Finding::new(Warning, "gpus", error.to_string(), "install a current NVIDIA driver")
         }
         Err(_) => {
-            let remedy = "for pools on a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+            let remedy = "if this process should see a GPU, check `nvidia-smi` and \
+                          CUDA_VISIBLE_DEVICES";
             Finding::new(Note, "gpus", "CUDA sees no GPU", remedy)
         }
     }
@@ -43,10 +44,10 @@ fn memory(agent: Option<&Status>) -> Finding {
     let [worker, context] =
         [WORKER_DEVICE_BYTES, CONTEXT_BYTES].map(|bytes| ByteSize(bytes as u64));
     let held =
-        agent.map(|status| format!("; device rings hold {} now", ByteSize(status.device_bytes)));
+        agent.map(|status| format!("; the buffers take {} now", ByteSize(status.device_bytes)));
     let detail = format!(
-        "for device rings, leave {context} free on each GPU for the agent's context, and {worker} for \
-         each worker{}",
+        "for staging buffers on the GPU (device rings), leave {context} free on each GPU for the \
+         agent's CUDA context, and {worker} for each worker{}",
         held.unwrap_or_default()
     );
     Finding::ok("gpu_memory", detail)
@@ -62,8 +63,10 @@ fn fallbacks(rings: &[&RingStatus]) -> Vec<Finding> {
             why.cause,
             Cause::Configured | Cause::Transport | Cause::OtherMachine | Cause::OtherCard
         );
-        let detail = format!("a GPU's pool uses pinned host memory ({}): {why}", why.cause.name());
-        let remedy = "`kvferry status` shows which; the manual's page on GPUs explains each cause";
+        let detail =
+            format!("a cache on a GPU is staged through host memory ({}): {why}", why.cause.name());
+        let remedy = "`kvferry status` shows which worker this is, and the manual's page on GPUs \
+                      explains each cause";
         Finding::new(if chosen { Note } else { Warning }, "gpu_rings", detail, remedy)
     };
     reasons.into_iter().map(finding).collect()
@@ -94,13 +97,19 @@ fn gpudirect(proofs: &[(&str, Result<(), Fallback>)]) -> Finding {
     let failures = proofs.iter().filter_map(|(gpu, proof)| Some((gpu, proof.as_ref().err()?)));
     let failures: Vec<_> = failures.map(|(gpu, why)| format!("{gpu}: {why}")).collect();
     if proofs.is_empty() {
-        Finding::ok("gpudirect", "not needed without both a GPU and an RDMA card")
+        Finding::ok("gpudirect", "not tested, as it needs both a GPU and an RDMA card")
     } else if failures.is_empty() {
-        Finding::ok("gpudirect", "each GPU's card has written to its memory, every byte verified")
+        Finding::ok(
+            "gpudirect",
+            "an RDMA card has written straight to each GPU's memory, and the data was correct",
+        )
     } else {
-        let detail =
-            format!("not proven, so bytes pass through host memory. {}", failures.join(". "));
-        let remedy = "mend that and restart the workers; the agent tries again for each";
+        let detail = format!(
+            "GPUDirect RDMA could not be shown to work, so caches pass through host memory. {}",
+            failures.join(". ")
+        );
+        let remedy =
+            "fix that and restart the workers; the agent tests it again for each new worker";
         Finding::new(Warning, "gpudirect", detail, remedy)
     }
 }

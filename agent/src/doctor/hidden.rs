@@ -40,8 +40,8 @@ fn compare(bus: &Path, dev: &Path, who: &str) -> Vec<Finding> {
     // A card may have many functions, of which a container needs only some.
     if driven_by(&["mlx5_core", "efa"]) > 0 && numbered(&dev.join("infiniband"), "uverbs") == 0 {
         let detail = format!("the node has RDMA cards, but {who} has no file in /dev/infiniband");
-        let remedy = "in a container, ask for the RDMA device plugin's resource; elsewhere, run \
-                      `modprobe ib_uverbs`";
+        let remedy = "in Kubernetes, request the RDMA device plugin's resource for the agent's \
+                      container; outside a container, run `modprobe ib_uverbs`";
         findings.push(Finding::new(Warning, "hidden_rdma", detail, remedy));
     }
     findings

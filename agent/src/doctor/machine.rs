@@ -67,17 +67,19 @@ impl Machine {
 
     fn nixl(&self) -> Finding {
         let error = match &self.nixl {
-            Ok(path) => return Finding::ok("nixl", path),
+            Ok(path) => return Finding::ok("nixl", format!("the NIXL library loads from {path}")),
             Err(error) => error,
         };
         let (level, remedy) = match (self.transport, &self.rdma) {
-            (Some(Transport::Rdma | Transport::Tcp), _) => {
-                (Note, "the running agent has found one; run this in its environment to see which")
-            }
-            (_, Ok(_)) => (Warning, "install it, to use this node's RDMA cards"),
-            (_, Err(_)) => {
-                (Note, "install it for --transport rdma or tcp; tls, plain and quic do without")
-            }
+            (Some(Transport::Rdma | Transport::Tcp), _) => (
+                Note,
+                "the running agent has found NIXL; to see where, run this in the agent's environment",
+            ),
+            (_, Ok(_)) => (Warning, "install NIXL to use this node's RDMA cards"),
+            (_, Err(_)) => (
+                Note,
+                "only the rdma and tcp transports need NIXL; tls, plain and quic work without it",
+            ),
         };
         Finding::new(level, "nixl", error, remedy)
     }
@@ -88,8 +90,10 @@ impl Machine {
                 Finding::ok("rdma", format!("active ports: {}", ports.join(", ")))
             }
             (Ok(ports), Some(other)) => {
-                let detail =
-                    format!("{} could be used, but the agent uses {other}", ports.join(", "));
+                let detail = format!(
+                    "RDMA is available on {}, but the agent uses {other}",
+                    ports.join(", ")
+                );
                 Finding::new(
                     Warning,
                     "rdma",
@@ -103,30 +107,38 @@ impl Machine {
                 Finding::new(level, "rdma", why, remedy)
             }
             (Err(why), _) => {
-                let remedy = "if this node has a card, load its driver; without one, auto uses tls";
+                let remedy = "if this node has an RDMA card, load its driver; without one, the agent \
+                              uses encrypted TCP (tls) by default";
                 Finding::new(Note, "rdma", why, remedy)
             }
         }
     }
 
     fn memlock(&self) -> Finding {
-        let remedy = "`ulimit -l unlimited`, LimitMEMLOCK=infinity, or the IPC_LOCK capability";
+        let remedy = "to lift the limit, start the agent after `ulimit -l unlimited`, with \
+                      LimitMEMLOCK=infinity under systemd, or with the IPC_LOCK capability";
         let (whose, Some(limit)) = self.memlock else {
-            return Finding::ok("memlock", format!("{} may lock any amount", self.memlock.0));
+            return Finding::ok(
+                "memlock",
+                format!("{} may lock any amount of memory", self.memlock.0),
+            );
         };
         let pins = self.transport.map_or(self.rdma.is_ok(), |used| used == Transport::Rdma);
         let (level, effect) = match pins {
-            true => (Warning, "RDMA refuses rings past that"),
-            false => (Note, "rings past that can be swapped out, which tls and plain do not mind"),
+            true => (Warning, "RDMA cannot use staging buffers beyond that limit"),
+            false => (
+                Note,
+                "staging buffers beyond that can be swapped out, which does not affect tls and plain",
+            ),
         };
-        let detail = format!("{whose} may lock {}, and {effect}", ByteSize(limit));
+        let detail = format!("{whose} may lock only {} of memory, and {effect}", ByteSize(limit));
         Finding::new(level, "memlock", detail, remedy)
     }
 
     fn huge_pages(&self) -> Finding {
         match (self.free_huge_pages, self.shared_transparent_pages) {
             (0, false) => {
-                let remedy = "to use that, reserve some with `sysctl vm.nr_hugepages=N`, or \
+                let remedy = "to use that flag, reserve some with `sysctl vm.nr_hugepages=N`, or \
                               set /sys/kernel/mm/transparent_hugepage/shmem_enabled to advise";
                 Finding::new(
                     Note,
@@ -135,26 +147,40 @@ impl Machine {
                     remedy,
                 )
             }
-            (0, true) => Finding::ok("huge_pages", "transparent ones, with --ring-pages thp"),
-            (free, _) => Finding::ok("huge_pages", format!("{free} free, for --ring-pages 2MiB")),
+            (0, true) => Finding::ok(
+                "huge_pages",
+                "transparent huge pages are available for --ring-pages thp",
+            ),
+            (free, _) => {
+                Finding::ok("huge_pages", format!("{free} are free for --ring-pages 2MiB"))
+            }
         }
     }
 
     fn numa(&self) -> Finding {
         match &self.numa {
-            Ok((1, _)) => Finding::ok("numa", "one node"),
+            Ok((1, _)) => Finding::ok("numa", "this machine has one NUMA node"),
             Ok((nodes, far)) if far.is_empty() => Finding::ok(
                 "numa",
-                format!("{nodes} nodes; `kvferry topology` shows the placement"),
+                format!("{nodes} NUMA nodes; `kvferry topology` shows the GPUs and cards on each"),
             ),
             Ok((_, far)) => {
                 let far: Vec<_> =
                     far.iter().map(|(gpu, card)| format!("{gpu} uses {card}")).collect();
-                let detail = format!("traffic crosses NUMA nodes: {}", far.join(", "));
-                let remedy = "bring up a card on each GPU's node; `kvferry topology` shows them";
+                let detail = format!(
+                    "some GPUs use a card on another NUMA node, which is slower: {}",
+                    far.join(", ")
+                );
+                let remedy = "bring up an RDMA card on each GPU's NUMA node; `kvferry topology` \
+                              shows where they are";
                 Finding::new(Warning, "numa", detail, remedy)
             }
-            Err(why) => Finding::new(Failure, "numa", why, "mount /sys and /proc; check `lstopo`"),
+            Err(why) => Finding::new(
+                Failure,
+                "numa",
+                why,
+                "check that /sys and /proc are mounted, and that `lstopo` works",
+            ),
         }
     }
 }
