@@ -104,7 +104,7 @@ pub fn run(args: DoctorArgs) -> Result<()> {
     let mut findings = Machine::inspect(running.as_ref().ok()).findings();
     findings.extend(running.iter().filter_map(|running| cards::finding(&running.status)));
     findings.extend(gpus::findings(running.as_ref().ok().map(|running| &running.status)));
-    findings.extend(hidden::findings(running.as_ref().ok().and_then(|running| running.pid)));
+    findings.extend(hidden::findings(running.as_ref().ok()));
     findings.extend(agent::certificates(args.identity.as_deref(), running.as_ref().ok()));
     findings.push(agent::state(&running, args.peer.is_some()));
     let tried = args.peer.zip(running.ok());
