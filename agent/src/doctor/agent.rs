@@ -77,7 +77,8 @@ pub(super) fn state(running: &Result<Running>, needed: bool) -> Finding {
         (Warning, trouble, remedy)
     } else if let Some(StepDown { from, why }) = &status.stepped_down {
         let remedy = "fix that and restart the agent, or leave the transport out of --transport";
-        (Warning, format!("it could not start {from}, and runs without it: {why}"), remedy)
+        let trouble = format!("it has stepped down from {from}, which it could not start: {why}");
+        (Warning, trouble, remedy)
     } else if address.ip().to_canonical().is_loopback() {
         let remedy = "to transfer between machines, restart the agent with --listen set to an \
                       address that the other nodes can reach";
@@ -148,7 +149,7 @@ pub(super) fn try_peer(
             None => Finding::ok("peer", detail),
             Some(StepDown { from, why }) => {
                 let detail = format!(
-                    "{detail}, but only after the preferred transport, {from}, failed: {why}"
+                    "{detail}, but this agent stepped down from {from}, which did not work: {why}"
                 );
                 let remedy = match from {
                     Transport::Rdma => "check the RDMA fabric between the two nodes",
