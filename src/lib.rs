@@ -1,8 +1,17 @@
 //! Moves a request's KV cache from the workers that prefilled it to the workers that decode it.
 //!
-//! Each worker connects a [`Client`] to the `kvferry agent` on its node and registers its cache as a
-//! [`Pool`]. Prefill makes an [`Offer`] and hands its ticket to any router; decode passes the tickets
-//! to [`Pool::pull`]. The two pools may differ in sharding, block size, layout and kind of memory.
+//! A *worker* is a process of a serving engine, usually one rank. The *agent* is the `kvferry
+//! agent` process that runs on each node, and connects it to the others. A transfer has four steps:
+//!
+//! - Each worker connects a [`Client`] to its node's agent, and registers the memory of its KV cache
+//!   once. That gives it a [`Pool`].
+//! - The prefill worker makes an [`Offer`] of a request's blocks, and gets a *ticket*: a short string
+//!   that says where they are.
+//! - Your router passes the ticket to the decode worker, along with the request.
+//! - The decode worker calls [`Pool::pull`] with the tickets of all prefill ranks, and waits for the
+//!   [`Pull`] to end.
+//!
+//! The two pools may differ in sharding, block size, layout and kind of memory.
 //!
 //! ```no_run
 //! use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! Keeps strangers, who decide how often some things fail, from flooding the log.
+//! Limits how often a failure is logged when anyone on the network can cause it, so that they
+//! cannot flood the log.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};

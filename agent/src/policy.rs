@@ -1,7 +1,7 @@
-//! Which addresses the agent may dial.
+//! Decides which addresses the agent may connect to.
 //!
-//! Tickets pass through routers and clients, so the address in one is a stranger's suggestion. It is
-//! checked here before any packet is sent to it.
+//! The agent connects to the address in a ticket. Tickets pass through routers and clients, so that
+//! address cannot be trusted. It is checked here before any packet is sent to it.
 
 use std::net::{IpAddr, SocketAddr};
 

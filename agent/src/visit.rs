@@ -1,4 +1,5 @@
-//! A command's connection to a running agent, which does not count as a worker.
+//! The connection through which a command such as `kvferry status` queries a running agent. The
+//! agent does not count it as a worker.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::SocketAddr;

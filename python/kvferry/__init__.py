@@ -1,6 +1,13 @@
 """Moves a request's KV cache from the workers that prefilled it to the workers that decode it.
 
-Each worker connects a `Client` to the `kvferry agent` on its node and registers its cache::
+A worker is a process of a serving engine, usually one rank. It connects a `Client` to the
+`kvferry agent` process on its node, and registers the memory of its KV cache once, which gives it
+a `Pool`.
+
+The prefill worker offers a request's blocks and gets a ticket, a short string that says where they
+are. Your router passes the ticket on with the request. The decode worker then pulls the tickets of
+all prefill ranks into blocks of its own. Both give a fingerprint, such as a hash of the model and
+the prompt, and the pull succeeds only if the two are equal::
 
     pool = kvferry.Client().register([(k, v) for k, v in cache])
 

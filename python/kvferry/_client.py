@@ -75,11 +75,17 @@ class Group:
 
 
 class Client:
-    """A worker's connection to the agent on `socket_path`, by default `default_socket_path()`.
+    """A worker's connection to the `kvferry agent` on its node.
 
-    Any thread may use it, but a forked child must make its own. If the agent dies, every offer
-    and pull ends; the client reconnects by itself, and until then calls raise
-    `AgentUnavailableError`. With `wait`, it waits that many seconds for an agent to start.
+    Connect once, and then `register` the KV cache to get a `Pool`. Any thread may use the client,
+    but a forked child must make its own.
+
+    If the agent dies, every offer and pull ends. The client reconnects by itself, and until it
+    has, calls raise `AgentUnavailableError`.
+
+    Args:
+        socket_path: The agent's Unix socket; by default `default_socket_path()`.
+        wait: Seconds to wait for an agent that has not started yet.
     """
 
     def __init__(
@@ -106,25 +112,32 @@ class Client:
         cp_size: int = 1,
         cp_interleave: int | Literal["split"] | None = None,
     ) -> Pool:
-        """Registers a KV cache. The defaults describe a whole, unsharded model.
+        """Registers the memory of a KV cache, so that its blocks can be offered or pulled into.
+
+        The other arguments say which part of the model this worker holds. Their defaults describe
+        a whole, unsharded model.
 
         Args:
-            layers: `[(k, v), ...]` or `[(latent,), ...]`. Each plane is a NumPy or DLPack array,
-                or a `kvferry.plane`, of shape `[blocks, heads, tokens, dim]` with any strides. It
-                is never copied, and is kept alive while the pool is registered.
+            layers: The arrays of each layer, which are called planes: `[(k, v), ...]`, or
+                `[(latent,), ...]` for MLA. Each plane is a NumPy or DLPack array, or a
+                `kvferry.plane`, of shape `[blocks, heads, tokens, dim]` with any strides. It is
+                never copied, and is kept alive while the pool is registered.
             kv_heads: The KV heads of the whole model; 1 for MLA. Required when one of several
                 ranks holds a single head.
             tp_rank: This worker's tensor-parallel rank.
             tp_size: The number of tensor-parallel ranks.
             first_layer: The model's index of the pool's first layer.
-            total_layers: The layers of the whole model; by default the pool's last is the last.
+            total_layers: The number of layers in the whole model. By default, the model ends
+                with this pool's last layer.
             groups: The cache groups of a hybrid model. Each layer belongs to exactly one.
             direct: Lets RDMA read straight into the blocks. The planes must view a shareable
                 `HostStorage` or a `DeviceStorage`.
             cp_rank: This worker's rank among the context-parallel ones that have its `tp_rank`.
-            cp_size: The number of those. A rank's blocks hold its own tokens only, in order.
-            cp_interleave: The tokens that a rank gets in its turn, or "split" if each holds one
-                stretch of the sequence. Required with several context-parallel ranks.
+            cp_size: The number of context-parallel ranks. A rank's blocks hold only its own
+                tokens, in order.
+            cp_interleave: How many consecutive tokens a context-parallel rank gets before the
+                next rank's turn, or "split" if each holds one stretch of the sequence. Required
+                with several such ranks.
         """
         if groups is not None and not (
             isinstance(groups, Sequence) and all(isinstance(group, Group) for group in groups)
@@ -151,23 +164,26 @@ class Client:
         return Pool(self._native.register(planes(layers), fields), self)
 
     def available(self) -> bool:
-        """Whether offers and pulls can start: False while the agent is absent, frozen or draining.
+        """Whether offers and pulls can start now.
 
-        It asks nobody, so a scheduler can call it at every step.
+        It is False while the agent is absent, frozen or shutting down. This does no I/O, so a
+        scheduler can call it at every step.
         """
         return self._native.available()
 
     def decline(self, tickets: check.Tickets, *, reader: str | None = None) -> None:
-        """Tells prefill that no rank of `reader` will pull these tickets.
+        """Tells prefill that decode will not pull these tickets, so it need not hold their blocks.
 
-        Delivered in the background.
+        If several decode engines share an offer, `reader` names the one that declines, as in
+        `Pool.pull`. This returns at once, and the message is delivered in the background.
         """
         self._native.decline(check.tickets(tickets), check.label("reader", reader))
 
     def renew(self, tickets: check.Tickets, lease: float) -> None:
-        """Makes these tickets' leases last at least `lease` more seconds, up to their `max_lease`.
+        """Asks prefill to hold these tickets' blocks for at least `lease` seconds from now.
 
-        Delivered in the background.
+        Use it while a request waits in decode's queue. No offer is held beyond its `max_lease`.
+        This returns at once, and the message is delivered in the background.
         """
         self._native.renew(check.tickets(tickets), check.duration("lease", lease))
 

@@ -27,8 +27,11 @@ class WaitingPull:
 class Pool:
     """A worker's KV cache, made by `Client.register`.
 
-    A `blocks` argument is a sequence's block table, as a list or an integer array. With groups it
-    is one table for each, with None for a hole.
+    A prefill worker calls `offer` to make a request's blocks available. A decode worker calls
+    `pull` to copy them into blocks of its own pool.
+
+    A `blocks` argument is a sequence's block table, as a list or an integer array. For a pool that
+    was registered with `groups`, it is one table for each group, with None for an absent block.
 
     A `stream` argument names the GPU work that a transfer waits for. It is a CUDA stream, for the
     work queued on it so far, or a CUDA event, for the work before its latest record. Those of
@@ -42,7 +45,10 @@ class Pool:
 
     @property
     def address(self) -> str:
-        """Where decode finds this pool, for `kvferry.ticket`. It outlasts an agent's restart."""
+        """This pool's address, from which `kvferry.ticket` can build a ticket for a known key.
+
+        It stays valid if the agent restarts on the same network address.
+        """
         return self._native.address()
 
     def offer(
@@ -62,22 +68,29 @@ class Pool:
         request_id: str | None = None,
         traceparent: str | None = None,
     ) -> Offer:
-        """Offers a sequence, and returns at once.
+        """Makes a sequence's cache available for decode to pull, and returns at once.
+
+        Send the offer's `ticket` to decode, and leave the blocks unchanged until it has ended.
 
         Args:
             blocks: The sequence's block table.
-            tokens: Its final length.
-            fingerprint: A hash of all that decides the KV. A pull must give an equal one.
+            tokens: The sequence's length, once all of it has been computed.
+            fingerprint: A hash of everything that determines the cache, such as the model and the
+                tokens. A pull succeeds only if it gives an equal one.
             lease: Seconds for which the offer holds its blocks unless it is renewed.
-            max_lease: Seconds after which renewals stop: 900, or `lease` if that is longer.
-            ready: With False, nothing is read until `Offer.advance` says so.
-            key: An unguessable secret, or a key from `derive_key`, in place of a random one.
+            max_lease: The most seconds that the offer can last, however often it is renewed. The
+                default is 900, or `lease` if that is longer.
+            ready: Pass False to offer blocks that are still being computed. Nothing is then read
+                until `Offer.advance` reports it ready.
+            key: The secret that names the offer in its ticket; by default a random one. Give one
+                that cannot be guessed, or a key from `derive_key`.
             stream: The stream that fills the blocks, or an event recorded after it has.
-            readers: The offer ends when this many readers are done with it. With None it serves
-                any number, until it is revoked or expires.
-            first_token: Offers only the tokens from this one on. The table still counts from the
-                sequence's start, and may have None before.
-            attachment: Up to 1 MiB for `PullStats.attachment`, such as the first token.
+            readers: How many decode engines will pull the offer, which ends when all of them are
+                done. With None it serves any number, until it is revoked or expires.
+            first_token: Offers only the tokens from this one on. `blocks` still begins at the
+                sequence's start, and may have None for the earlier blocks.
+            attachment: Up to 1 MiB to send with the cache, such as the first generated token.
+                Decode gets it as `PullStats.attachment`.
             request_id: What the agents call the request in logs, status and spans.
             traceparent: A W3C trace context, under which the agents put their spans.
         """
@@ -115,26 +128,28 @@ class Pool:
         request_id: str | None = None,
         traceparent: str | None = None,
     ) -> Pull:
-        """Starts to pull a sequence, and returns at once.
+        """Starts to copy an offered sequence into `blocks`, and returns at once.
 
-        What can be checked here is refused here, and the rest through `Pull.wait`. A refused pull
-        writes nothing.
+        A mistake that can be found without asking prefill is raised here. Any other error is
+        raised by `Pull.wait`. A pull that is refused writes nothing.
 
         Args:
-            tickets: Those of all prefill ranks, in any order. Each gives the part held here.
-                Offers that start at different tokens are put together into one sequence.
-            blocks: Where the sequence goes, the skipped prefix included.
-            tokens: Takes only this many first tokens, and refuses a shorter offer.
+            tickets: The tickets of all prefill ranks, in any order. The pull takes from each rank
+                the heads and layers that this pool holds. Offers that start at different tokens
+                are joined into one sequence.
+            blocks: The block table to fill, including the blocks of any skipped tokens.
+            tokens: Pulls only up to this length, and fails if the offer is shorter.
             fingerprint: Must equal the offer's. For several offers it may be a list, with one for
                 each `first_token`, in order.
-            skip_tokens: Leaves this many first tokens as they are.
+            skip_tokens: Leaves this many tokens at the start untouched, as when decode already has
+                them in its prefix cache.
             timeout: Seconds after which the pull fails, its wait for the offer included. The
                 default is 30, plus any `offer_wait` beyond 2.
             stream: The stream that last used the blocks, or an event recorded after that use.
-            priority: From -128 to 127. A source serves higher ones first, and equal
-                ones in order of arrival, except that a much shorter pull passes a long one.
-            reader: Names the engine that this rank belongs to. An offer counts the releases of
-                each reader apart. Pulls that give no name are one reader together.
+            priority: From -128 to 127. Prefill serves higher priorities first, and equal ones in
+                order of arrival, except that a much shorter pull may overtake a long one.
+            reader: The name of the decode engine that this rank belongs to, for an offer that
+                several engines pull. All pulls that give no name count as one engine.
             offer_wait: Seconds to wait for an offer that has not been made yet.
             skip_layers: Layers, numbered as in the model, that no rank of this reader will ever
                 want. The offer does not wait for them, and either side may lack them.
@@ -159,9 +174,10 @@ class Pool:
         return Pull(self._native.pull(check.tickets(tickets), check.tables(blocks), fields), self)
 
     def waiting(self, key: check.Bytes | Key) -> list[WaitingPull]:
-        """The pulls under `key` that wait for this pool's offer, or are being served by it.
+        """Lists the pulls that have asked this pool for the offer with `key`.
 
-        There is one for each decode rank that needs something of this pool.
+        They may still be waiting for that offer, or be served by it already. There is one for each
+        decode rank that needs something from this pool.
         """
         pulls = self._native.waiting(native_key(key), _waiting.NOW)
         return [WaitingPull(*pull) for pull in pulls or []]
@@ -169,7 +185,7 @@ class Pool:
     def wait_for_pull(
         self, key: check.Bytes | Key, timeout: float | None = None
     ) -> list[WaitingPull]:
-        """Waits until `waiting` has any, or raises `WaitTimedOutError`."""
+        """Waits until `waiting` lists at least one pull, or raises `WaitTimedOutError`."""
         attempt = partial(self._native.waiting, native_key(key))
         return [WaitingPull(*pull) for pull in _waiting.wait(attempt, timeout, _NONE_CAME)]
 
@@ -185,7 +201,8 @@ class Pool:
     def close(self) -> None:
         """Ends the pool's offers and pulls, and lets go of its arrays.
 
-        Each offer and pull reports when its own blocks are free.
+        A copy may still be running when this returns. Wait on each offer and pull to learn when
+        its blocks are free.
         """
         self._native.close()
 

@@ -55,10 +55,14 @@ class PullStats:
 
 
 class Offer:
-    """Blocks that decode may pull, and that must not change until the offer has ended.
+    """A request's blocks that decode may pull, made by `Pool.offer`.
 
-    Made by `Pool.offer`. Keep it: an offer that is garbage-collected is revoked, as is one whose
-    `with` block is left. `await offer` is `await offer.wait_async()`.
+    The blocks must not change until the offer has ended, which `wait` reports. Usually it ends when
+    decode has pulled them. So that a lost request cannot hold blocks forever, an offer also has a
+    time limit, its lease.
+
+    Keep a reference to it: the offer is revoked when it is garbage-collected, or when its `with`
+    block is left. `await offer` is short for `await offer.wait_async()`.
     """
 
     def __init__(self, native: _native.Offer, pool: object) -> None:
@@ -67,7 +71,7 @@ class Offer:
 
     @property
     def ticket(self) -> str:
-        """What decode passes to `Pool.pull`. It holds the offer's secret key."""
+        """The string that decode passes to `Pool.pull`. It holds the offer's secret key."""
         return self._native.ticket()
 
     def advance(
@@ -79,12 +83,14 @@ class Offer:
         *,
         attachment: check.Bytes = b"",
     ) -> None:
-        """Lets more of an offer made with `ready=False` be read, and restarts its lease.
+        """Reports that prefill has computed more tokens or layers, so that they can be sent.
+
+        This is for an offer made with `ready=False`. Each call restarts the offer's lease.
 
         Args:
-            tokens: The layers now hold at least this many tokens; by default all.
-            layers: The step is about the pool's first `layers` only; by default all.
-            blocks: Blocks to append to the offer's tables.
+            tokens: How many tokens have been computed so far; by default all.
+            layers: How many of the pool's first layers have those tokens; by default all.
+            blocks: Newly allocated blocks, to append to the offer's block tables.
             stream: As in `Pool.offer`.
             attachment: As in `Pool.offer`, for what is known only at the end. Only the last step
                 takes one.
@@ -143,10 +149,12 @@ class Offer:
 
 
 class Pull:
-    """A transfer into a pool's blocks, which must be left alone until it has ended.
+    """A transfer into a pool's blocks, started by `Pool.pull`.
 
-    Made by `Pool.pull`. Keep it: a pull that is garbage-collected is cancelled, as is one whose
-    `with` block is left early. `await pull` is `await pull.wait_async()`.
+    Leave the blocks alone until the pull has ended, which `wait` reports.
+
+    Keep a reference to it: the pull is cancelled when it is garbage-collected, or when its `with`
+    block is left early. `await pull` is short for `await pull.wait_async()`.
     """
 
     def __init__(self, native: _native.Pull, pool: object) -> None:
@@ -154,7 +162,7 @@ class Pull:
         self._pool = pool
 
     def done(self) -> bool:
-        """Whether the pull has ended, well or not."""
+        """Whether the pull has ended, whether in success or failure."""
         return self._native.done()
 
     def poll(self, layers: int | None = None) -> PullStats | None:
@@ -167,7 +175,8 @@ class Pull:
 
         Raises:
             WaitTimedOutError: The pull goes on, and still holds its blocks.
-            Error: The pull failed. Its tokens are undefined, and nothing writes to them again.
+            Error: The pull failed. The tokens that it was to write hold undefined values, and
+                nothing writes to its blocks again.
         """
         attempt = partial(self._native.wait, check.optional("layers", layers))
         return PullStats(*_waiting.wait(attempt, timeout))
@@ -181,9 +190,10 @@ class Pull:
         return PullStats(*await _waiting.wait_async(attempt, watch, timeout))
 
     def cancel(self) -> None:
-        """Ends the pull and releases its tickets, unless it has ended.
+        """Ends the pull now, unless it has already ended.
 
-        The blocks may be reused when this returns.
+        Prefill is told that this rank is done with its tickets. The blocks may be reused when this
+        returns.
         """
         self._native.cancel()
 

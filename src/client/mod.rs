@@ -1,4 +1,8 @@
-//! The handles that a worker holds, and the threads that drive the [`Engine`](kvferry_core::engine) for them.
+//! The public API: [`Client`], [`Pool`], [`Offer`] and [`Pull`].
+//!
+//! These are handles on the [`Engine`](kvferry_core::engine), which makes every decision but does
+//! no I/O. The background threads that do the I/O and the copies are in `threads`, and what they
+//! share with the handles is in `state`.
 
 mod arrival;
 mod handle;
@@ -37,10 +41,12 @@ pub fn default_socket_path() -> PathBuf {
         .unwrap_or_else(|| format!("/tmp/kvferry-{}/agent.sock", nix::unistd::geteuid()).into())
 }
 
-/// A worker's connection to its agent. Clones share it.
+/// A worker's connection to the `kvferry agent` on its node. Clones share the connection.
 ///
-/// If the agent dies, every offer and pull ends. The client then reconnects and registers
-/// its pools again by itself, and until it has, calls fail with
+/// Connect once, and then [`register`](Self::register) the KV cache to get a [`Pool`].
+///
+/// If the agent dies, every offer and pull ends. The client then reconnects and registers its pools
+/// again by itself. Until it has, calls fail with
 /// [`AgentUnavailable`](crate::ErrorKind::AgentUnavailable).
 #[derive(Clone, Debug)]
 pub struct Client(Arc<Owner>);
@@ -70,9 +76,13 @@ impl Client {
         Ok(client)
     }
 
-    /// Registers a KV cache: for each layer its planes, such as K and V or MLA's one latent. The cost
-    /// does not grow with the number of blocks. For a pool on a GPU, this also loads the kernels and
-    /// takes all the GPU memory that transfers will need. Cancel safe.
+    /// Registers the memory of a KV cache, so that its blocks can be offered or pulled into.
+    ///
+    /// `layers` gives the *planes* of each layer. A plane is one array of the cache, so most models
+    /// have two in a layer, K and V, and MLA has one, the latent.
+    ///
+    /// The cost does not grow with the number of blocks. For a pool on a GPU, this also loads the
+    /// kernels and takes all the GPU memory that transfers will need. Cancel safe.
     pub async fn register<L: IntoIterator<Item = Plane>>(
         &self,
         layers: impl IntoIterator<Item = L>,
@@ -116,9 +126,11 @@ impl Client {
         Ok((Pool(Arc::new(handle)), outcome))
     }
 
-    /// Whether offers and pulls can start now: false while the agent is absent, frozen or draining. It
-    /// asks nobody, so a scheduler can call it at every step. Just after an agent's restart, a pool may
-    /// refuse them a moment longer, until it has been registered again.
+    /// Whether offers and pulls can start now. It is false while the agent is absent, frozen or
+    /// shutting down.
+    ///
+    /// This does no I/O, so a scheduler can call it at every step. Just after the agent restarts, a
+    /// pool may refuse transfers a moment longer, until it has been registered again.
     pub fn available(&self) -> bool {
         self.shared().with(|state| state.engine.is_available()).unwrap_or(false)
     }
@@ -129,7 +141,9 @@ impl Client {
         self.notify(&Ticket::parse_all(tickets)?, &News::Decline)
     }
 
-    /// As [`decline`](Self::decline), for one [reader](PullOptions::reader). It then counts as done.
+    /// Like [`decline`](Self::decline), but speaks for only one [reader](PullOptions::reader),
+    /// which is one of the decode engines that share an offer. The offer counts that reader as
+    /// done.
     pub fn decline_as<T: AsRef<str>>(
         &self,
         reader: &str,
@@ -139,8 +153,11 @@ impl Client {
         self.notify(&Ticket::parse_all(tickets)?, &News::DeclineAs(ReaderId::new(Some(reader))))
     }
 
-    /// Makes the leases of these tickets last at least `lease` longer, up to their `max_lease`. It needs
-    /// no pool, returns at once, and is delivered in the background.
+    /// Asks prefill to hold the blocks behind these tickets for at least `lease` from now, as when
+    /// the request waits in decode's queue. No offer is held beyond its
+    /// [`max_lease`](OfferOptions::max_lease).
+    ///
+    /// This needs no pool and returns at once. The message is delivered in the background.
     pub fn renew<T: AsRef<str>>(
         &self,
         tickets: impl IntoIterator<Item = T>,
@@ -153,8 +170,8 @@ impl Client {
         self.shared().with(|state| state.engine.notify(tickets, news))?
     }
 
-    /// Ends every offer and pull, and disconnects. No block is touched after this returns. Dropping the
-    /// last handle of any kind does the same.
+    /// Ends every offer and pull, and disconnects. No block is touched after this returns. The same
+    /// happens once the client and all of its pools, offers and pulls have been dropped.
     pub fn close(&self) {
         threads::stop(self.shared());
     }

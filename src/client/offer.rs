@@ -9,9 +9,13 @@ use super::state::{Ending, Gated};
 use kvferry_core::engine::{OfferEnd, OfferId, refusal};
 use kvferry_core::error::Result;
 
-/// Blocks that decode may pull. They must not change until the offer has ended.
+/// A request's blocks that decode may pull, made by [`Pool::offer`](crate::Pool::offer).
 ///
-/// Dropping the handle revokes the offer.
+/// The blocks must not change until the offer has ended, which [`wait`](Self::wait) reports.
+/// Usually it ends when decode has pulled them. So that a lost request cannot hold blocks forever,
+/// an offer also has a time limit, its [*lease*](crate::OfferOptions::lease).
+///
+/// Dropping this handle revokes the offer.
 #[must_use = "dropping an offer revokes it"]
 pub struct Offer {
     pub(super) pool: Arc<Handle>,
@@ -21,13 +25,18 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// What decode passes to [`Pool::pull`](crate::Pool::pull). It holds the offer's secret key.
+    /// The string that decode passes to [`Pool::pull`](crate::Pool::pull). Treat it as a secret,
+    /// since it holds the key that gives access to the blocks.
     pub fn ticket(&self) -> &str {
         &self.ticket
     }
 
-    /// Lets more of an offer made with [`ready(false)`](crate::OfferOptions::ready) be read, and
-    /// restarts its lease. A step that is refused changes nothing, and after the end this does nothing.
+    /// Reports that prefill has computed more tokens or layers, so that they can be sent while it
+    /// works on the rest. This is for an offer made with
+    /// [`ready(false)`](crate::OfferOptions::ready).
+    ///
+    /// Each step restarts the offer's lease. A step that returns an error changes nothing. Once the
+    /// offer has ended, this does nothing.
     pub fn advance(&self, step: Advance) -> Result<()> {
         let mut fence = self.pool.fence(step.after)?;
         self.pool.shared().with(|state| {
@@ -51,8 +60,10 @@ impl Offer {
         }
     }
 
-    /// Ends the offer, unless it has ended. The blocks may be reused when this returns, which takes
-    /// at most the copies of single slots that are already running, whatever the agent does.
+    /// Ends the offer now, unless it has already ended. The blocks may be reused when this returns.
+    ///
+    /// It waits only for copies that are already running, each of at most one staging slot, and
+    /// never for the agent.
     pub fn revoke(&self) {
         if self.ended().is_none() {
             let revoked = self.pool.shared().with(|state| {
@@ -72,8 +83,9 @@ impl Offer {
             .map_or(Some(OfferEnd::Revoked), |()| self.ending.peek(|end| *end))
     }
 
-    /// Waits until the blocks may be reused, and says why. Cancel safe. A wait that times out frees
-    /// nothing.
+    /// Waits until the offer has ended and its blocks may be reused, and returns why it ended.
+    ///
+    /// If the wait times out, the offer goes on and still holds its blocks. Cancel safe.
     pub async fn wait(&self, timeout: Option<Duration>) -> Result<OfferEnd> {
         self.pool.shared().check_process()?;
         self.ending.wait(timeout, |end| *end).await

@@ -13,22 +13,32 @@ use kvferry_core::error::Result;
 use kvferry_core::limits::{LONGEST_WAIT, OFFER_WAIT};
 use kvferry_core::wire::ticket::{Ticket, pool_address};
 
-/// A worker's KV cache, registered with its agent. Clones share it.
+/// A worker's KV cache, made by [`Client::register`](crate::Client::register). Clones share it.
 ///
-/// It stays registered, and its memory allocated, until it is closed or the last clone, offer and
-/// pull is dropped.
+/// A prefill worker calls [`offer`](Self::offer) to make a request's blocks available. A decode
+/// worker calls [`pull`](Self::pull) to copy them into blocks of its own pool.
+///
+/// The pool stays registered, and keeps its memory allocated, until it is closed or until all of
+/// its clones, offers and pulls have been dropped.
 #[derive(Clone, Debug)]
 pub struct Pool(pub(super) Arc<Handle>);
 
 impl Pool {
-    /// Where decode finds this pool. It outlasts a restart of the agent on the same address.
+    /// This pool's address. With it and an offer's key, decode can build the
+    /// [`ticket`](crate::ticket) itself instead of being sent one.
+    ///
+    /// It stays valid if the agent restarts on the same network address.
     pub fn address(&self) -> Result<PoolAddress> {
         let agent =
             self.shared().with(|state| state.engine.agent().map(|agent| agent.address))??;
         Ok(pool_address(agent, self.0.id, &self.0.place))
     }
 
-    /// Offers a sequence of `tokens` that lies in `blocks`, and returns at once.
+    /// Makes a sequence's cache available for decode to pull, and returns at once.
+    ///
+    /// `blocks` is the sequence's block table, and `tokens` is its length. Send the offer's
+    /// [`ticket`](Offer::ticket) to decode, and leave the blocks unchanged until the offer has
+    /// ended.
     pub fn offer(
         &self,
         blocks: impl Into<Blocks>,
@@ -51,12 +61,14 @@ impl Pool {
         Ok(Offer { pool: self.0.clone(), id, ticket, ending })
     }
 
-    /// Pulls a sequence into `blocks`, and returns at once.
+    /// Starts to copy an offered sequence into `blocks`, and returns at once.
     ///
-    /// Pass the tickets of all prefill ranks, in any order: the pull takes from each the part that
-    /// this pool holds. Tickets of offers that start at different tokens are put together into one
-    /// sequence. What can be checked here is refused here, and the rest through
-    /// [`Pull::wait`]. A refused pull writes nothing.
+    /// Pass the tickets of all prefill ranks, in any order. The pull takes from each rank the heads
+    /// and layers that this pool holds. If the offers start at different tokens, they are joined
+    /// into one sequence.
+    ///
+    /// A mistake that can be found without asking prefill is returned here. Any other error is
+    /// returned by [`Pull::wait`]. A pull that is refused writes nothing.
     pub fn pull<T: AsRef<str>>(
         &self,
         tickets: impl IntoIterator<Item = T>,
@@ -78,13 +90,17 @@ impl Pool {
         Ok(Pull { pool: self.0.clone(), id, progress })
     }
 
-    /// The pulls under `key` that wait for this pool's offer, or are being served by it: one for each
-    /// decode rank that needs something of this pool.
+    /// Lists the pulls that have asked this pool for the offer with `key`, whether they still wait
+    /// for that offer or are being served by it. There is one for each decode rank that needs
+    /// something from this pool.
+    ///
+    /// A pull may arrive before its offer, so prefill can use this to learn what decode needs.
     pub fn waiting(&self, key: &Key) -> Result<Vec<WaitingPull>> {
         self.shared().with(|state| state.engine.waiting(self.0.id, *key))?
     }
 
-    /// Waits until [`waiting`](Self::waiting) has any. Cancel safe.
+    /// Waits until [`waiting`](Self::waiting) lists at least one pull, and returns that list.
+    /// Cancel safe.
     pub async fn wait_for_pull(
         &self,
         key: &Key,
@@ -102,8 +118,10 @@ impl Pool {
         Arrival::watch(&self.0, *key)?.wait_blocking(timeout)
     }
 
-    /// Ends the pool's offers and pulls, unregisters it and lets go of its memory. Each of their
-    /// handles reports when its own blocks are free.
+    /// Ends the pool's offers and pulls, unregisters it and lets go of its memory.
+    ///
+    /// A copy may still be running when this returns. Wait on each [`Offer`] and [`Pull`] to learn
+    /// when its blocks are free.
     pub fn close(&self) {
         self.0.close();
     }

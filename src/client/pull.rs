@@ -8,9 +8,11 @@ use super::state::{Progress, Watch};
 use kvferry_core::engine::{PullId, PullStats};
 use kvferry_core::error::{ErrorKind, Result, ensure};
 
-/// A transfer into a pool's blocks, which must be left alone until it has ended.
+/// A transfer into a pool's blocks, started by [`Pool::pull`](crate::Pool::pull).
 ///
-/// Dropping the handle cancels the pull.
+/// Leave the blocks alone until the pull has ended, which [`wait`](Self::wait) reports.
+///
+/// Dropping this handle cancels the pull.
 #[derive(Debug)]
 #[must_use = "dropping a pull cancels it"]
 pub struct Pull {
@@ -20,8 +22,11 @@ pub struct Pull {
 }
 
 impl Pull {
-    /// Waits for the pull to end. After an error its tokens are undefined, and nothing writes to its
-    /// blocks again, except that [`ErrorKind::WaitTimedOut`] leaves the pull running. Cancel safe.
+    /// Waits for the pull to end. Cancel safe.
+    ///
+    /// If the pull has failed, the tokens that it was to write hold undefined values, and nothing
+    /// writes to its blocks again. The error [`ErrorKind::WaitTimedOut`] is different: it means
+    /// that only this wait has timed out, and the pull is still running.
     pub async fn wait(&self, timeout: Option<Duration>) -> Result<PullStats> {
         self.pool.shared().check_process()?;
         self.progress.wait(timeout, |progress| progress.outcome.clone()).await?
@@ -33,8 +38,9 @@ impl Pull {
         self.progress.wait_blocking(timeout, |progress| progress.outcome.clone())?
     }
 
-    /// Waits until the pool's first `layers` hold all their tokens, checked, or the pull has failed.
-    /// Later layers may still fail. Cancel safe.
+    /// Waits until the pool's first `layers` layers have arrived in full and been checked, or until
+    /// the pull has failed. Decode can then start on those layers, although the pull may still fail
+    /// on later ones. Cancel safe.
     pub async fn wait_layers(&self, layers: usize, timeout: Option<Duration>) -> Result<PullStats> {
         self.check_layers(layers)?;
         self.progress.wait(timeout, |progress| progress.reached(layers)).await?
@@ -68,9 +74,12 @@ impl Pull {
         }
     }
 
-    /// Ends the pull and releases its tickets, unless it has ended. The blocks may be reused when this
-    /// returns, which takes at most the copies of single slots that are already running. On the direct
-    /// path it takes until the card's reads have drained.
+    /// Ends the pull now, unless it has already ended, and tells prefill that this rank is done
+    /// with its tickets. The blocks may be reused when this returns.
+    ///
+    /// It waits only for copies that are already running, each of at most one staging slot. On the
+    /// direct path, where the RDMA card writes straight into the blocks, it waits until the card
+    /// has finished.
     pub fn cancel(&self) {
         if self.ended().is_none() {
             let error = ErrorKind::Cancelled.because("the pull was cancelled");

@@ -1,4 +1,5 @@
-//! The one error type of offers and pulls, shaped by what the caller does next.
+//! The error type of offers and pulls. Its kinds are chosen so that the caller can tell what to do
+//! next: retry, recompute the cache, or fix the request.
 
 use serde::{Deserialize, Serialize};
 

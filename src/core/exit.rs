@@ -1,7 +1,8 @@
-//! Waiting for the process at the other end of a Unix socket to exit.
+//! Waits for the process at the other end of a Unix socket to exit.
 //!
-//! The end of its socket does not show that. The kernel closes a dying process's files in no useful
-//! order, so its RDMA card may still be writing for it.
+//! A closed socket does not prove that the process is gone. The kernel closes a dying process's
+//! files in no useful order, so its RDMA card may still be writing to memory after its socket has
+//! closed.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};

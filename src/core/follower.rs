@@ -1,4 +1,4 @@
-//! Moves a copying thread to where its memory is.
+//! Keeps a copying thread on the NUMA node of the memory that it copies.
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;

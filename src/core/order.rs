@@ -1,8 +1,9 @@
-//! The order in which a source sends its legs, between rings and on channels alike.
+//! Decides which transfer a source sends next, both between rings and on channels.
 //!
-//! A half-moved cache is worth nothing, so legs do not take turns: the highest priority goes first,
-//! and within it the oldest leg. A much shorter leg of that priority may pass the oldest, but those
-//! that pass get only half of the bytes, so no number of them starves it.
+//! Decode cannot start on half of a cache, so legs (the parts of pulls that this source serves) are
+//! sent one after another instead of taking turns. The highest priority goes first, and within a
+//! priority the oldest leg. A much shorter leg may overtake the oldest. Legs that overtake share at
+//! most half of the bytes sent, so the oldest is never starved.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,8 +1,8 @@
-//! Messages between a worker and the thread of one of its agent's cards, through shared memory.
+//! A message queue in shared memory, between a worker and the agent's thread for one network card.
 //!
-//! Each direction is a circular buffer of frames. A socket serves as a doorbell, which is rung only
-//! for a side that has said that it sleeps. Neither side trusts what it reads: the other's counters
-//! are checked against its own, and bytes are copied out before they are decoded.
+//! Each direction is a circular buffer of frames. A side that is about to sleep says so, and only
+//! then does the other wake it through a socket, the *doorbell*. Neither side trusts what it reads:
+//! it checks the other's counters against its own, and copies bytes out before it decodes them.
 #![allow(unsafe_code)]
 
 use std::io::{self, Read};

@@ -1,4 +1,5 @@
-//! Why memory could not be had or used. Both `storage` and `cuda`, which it builds on, report these.
+//! The errors of allocating and using memory. They have a module of their own because both
+//! `storage` and `cuda`, on which `storage` builds, return them.
 
 use std::io;
 

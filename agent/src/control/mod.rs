@@ -1,4 +1,5 @@
-//! QUIC between agents: the endpoint, and its links.
+//! The QUIC endpoint, and its connections to other agents, which are called *links*. Agents
+//! exchange their control messages on a link, whichever transport moves the cache.
 
 mod greeting;
 mod link;

@@ -1,4 +1,5 @@
-//! `kvferry doctor`: what stands between this node and a fast transfer, and what to do about it.
+//! `kvferry doctor`: finds what would make this node's transfers fail or run slowly, and says how
+//! to fix it.
 
 mod agent;
 mod cards;

@@ -1,4 +1,4 @@
-//! Tells the operator of transfers that have ended: in the log, and in spans if those are asked for.
+//! Reports transfers that have ended: in the log, and as OpenTelemetry spans if those are enabled.
 
 mod collector;
 mod lines;

@@ -1,7 +1,8 @@
-//! Who this agent is, and whom it trusts: a folder of PEM files, turned into mutual TLS.
+//! The agent's *identity*: the folder of PEM files from which it sets up mutual TLS with other
+//! agents.
 //!
-//! A peer is any holder of a valid certificate from the cluster's authority. Host names play no part,
-//! because agents are dialled by the IP address in a ticket.
+//! The agent trusts any peer that has a valid certificate from the cluster's authority. Host names
+//! are not checked, because agents connect to the IP address in a ticket.
 
 mod check;
 mod files;

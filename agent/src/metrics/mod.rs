@@ -1,7 +1,7 @@
-//! Prometheus metrics, health and readiness, over HTTP.
+//! Serves Prometheus metrics, and health and readiness checks, over HTTP.
 //!
-//! The control thread counts in a [`Tally`] and hands out copies. The thread `kvferry-http` formats and
-//! sends them, so that no client can hold up a transfer.
+//! The agent's main thread keeps the counts in a [`Tally`], and hands out copies. A separate
+//! thread, `kvferry-http`, formats and sends them, so that a slow client cannot delay a transfer.
 
 mod port;
 mod render;

@@ -1,7 +1,11 @@
-//! The agent's protocol logic, with no I/O, clock or threads.
+//! The state machine that makes the agent's decisions. It has no I/O, clock or threads.
 //!
-//! Events go in with the time, and [`Action`]s come out. The agent knows no geometry and no key: it
-//! relays what the two libraries say, and decides only which slot goes where, and when.
+//! Its inputs are events, each with the current time. Its outputs are [`Action`]s for the server to
+//! carry out.
+//!
+//! The agent knows neither the layout of a cache nor the secret key of an offer. It relays the
+//! messages of the two workers' libraries, which check those. It decides only which staging slot is
+//! sent where, and when.
 
 mod action;
 mod allocation;

@@ -1,4 +1,8 @@
-//! The running agent: one front thread for the protocol, the Unix socket and QUIC.
+//! Starts and runs the agent.
+//!
+//! Its main thread, called the *front* thread, serves the workers' Unix socket and the QUIC
+//! connections to other agents. It passes their events to the protocol's state machine, and carries
+//! out the actions that come back.
 
 mod hub;
 mod neighbour;

@@ -1,8 +1,12 @@
-//! A worker's channels, with no I/O, clock or threads.
+//! The state machine for a worker's channels. It has no I/O, clock or threads.
 //!
-//! This stands between the [`Engine`] and the outside. Messages about legs that are on a channel go
-//! to the other worker, and all others to the agent, so the engine works the same over both. The
-//! agent is asked once for each pool that is pulled from, and is then only told what has moved.
+//! A *channel* is the TCP connections between a pulling worker and an offering pool, over the `tls`
+//! or `plain` transport. This module sits between the [`Engine`] and the outside. It sends the
+//! messages of a transfer that uses a channel to the other worker, and all other messages to the
+//! agent, so the engine need not know which way a transfer goes.
+//!
+//! The agent is asked for a channel once for each pool that is pulled from. After that, it is only
+//! told how many bytes have moved.
 
 mod channel;
 mod offering;

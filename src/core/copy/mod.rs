@@ -1,4 +1,5 @@
-//! Gather and scatter between a pool's blocks and a slot, on the CPU and on the GPU.
+//! Copies a cache's pages into one contiguous buffer for sending (*gather*), and from such a buffer
+//! into a pool's blocks (*scatter*), on the CPU and on the GPU.
 
 #![allow(unsafe_code)]
 

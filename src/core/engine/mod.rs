@@ -1,8 +1,11 @@
-//! The library's protocol logic, with no I/O, clock or threads.
+//! The state machine behind the library's offers and pulls. It has no I/O, clock or threads.
 //!
-//! Calls and the agent's messages go in with the time; messages, events and copy jobs come out.
-//! The library is the authority over its blocks: every copy runs inside its transfer's [`Gate`], and
-//! an ending is reported once that gate is closed and empty, whatever the agent does.
+//! Its inputs are the application's calls and the agent's messages, each with the current time. Its
+//! outputs are messages to send, events to report and copies to run.
+//!
+//! The engine decides when a transfer's blocks may be reused, and does not rely on the agent for
+//! that. Each transfer has a [`Gate`], which every copy must enter before it touches the blocks.
+//! Ending the transfer closes the gate, and the end is reported once the last copy has left.
 
 mod frames;
 mod gate;

@@ -1,5 +1,8 @@
-//! Tells a forked child from its parent with no system call, and keeps agent sockets out of the child,
-//! where a copy would hide the worker's death.
+//! Keeps the library safe in a process that forks.
+//!
+//! It tells a forked child from its parent without a system call. It also closes the child's copies
+//! of the sockets to the agent, because an open copy would keep the agent from noticing that the
+//! worker has died.
 #![allow(unsafe_code)]
 
 mod memory;

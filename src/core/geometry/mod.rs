@@ -1,8 +1,12 @@
-//! What a pool looks like, and which of its bytes a transfer moves.
+//! Describes the layout of a pool, and works out which of its bytes a transfer moves.
 //!
-//! A pull is [routed](route) to its sources as wants, each side turns the wants into the same list
-//! of [parts](parts), and the sender packs spans of them into slots. All of it is ranges and
-//! strides, so the cost follows the request and never the pool.
+//! First a pull is [routed](route): it decides which heads of which layers it needs from each
+//! source. These are its *wants*. Both sides then turn the wants into the same list of
+//! [parts](parts). The sender fills each slot with *spans*, which are consecutive tokens of one
+//! part.
+//!
+//! All of this is expressed as ranges and strides, so its cost depends on the size of the request
+//! and never on the size of the pool.
 
 mod blocks;
 mod context;

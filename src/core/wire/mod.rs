@@ -1,8 +1,9 @@
-//! What crosses between processes: tickets, and the messages between a worker and its agent and
-//! between two workers.
+//! The formats of all that passes between processes: tickets, the messages between a worker and its
+//! agent, and the messages between two workers.
 //!
-//! Messages are positional, so a released type only ever gains variants at its end, and those are
-//! sent only when [`Hello`] has settled on a version that knows them.
+//! Fields and variants are encoded by position and not by name. To stay compatible, a released type
+//! may therefore only gain variants, at its end. A new variant is sent only after [`Hello`] has
+//! agreed on a version that knows it.
 
 pub mod channel;
 pub mod codec;
