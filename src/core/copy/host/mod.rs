@@ -11,6 +11,10 @@ mod transpose;
 mod vectors;
 mod walk;
 
+use std::ops::Range;
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use self::lanes::LINE;
 use self::lanes::{Observer, PREFETCH_BYTES, copy_run};
 pub use self::runs::{Run, checksum_runs, long_runs};
 use self::vectors::{Vectorised, dispatch};
@@ -76,20 +80,20 @@ impl Job<'_> {
     ) {
         let walk = Walk::new(tile, &self.tables[tile.table]);
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-        if let (Hasher::Crc(digest), true) = (&mut *hasher, CLMUL > 0 && walk.is_line_by_line()) {
+        if let (Hasher::Crc(digest), Some(walk), 1..) = (&mut *hasher, walk.line_by_line(), CLMUL) {
             let mut fold = fold::Fold::<CLMUL>::new(digest);
             // SAFETY: the caller's obligations, and the set has the fold's instruction.
-            unsafe { self.copy_patches::<GATHER>(tile, walk, &mut fold, None) };
+            unsafe { self.copy_patches::<CLMUL, GATHER>(tile, walk, &mut fold, None) };
             *digest = fold.finish();
             return;
         }
         // SAFETY: the caller's obligations.
-        unsafe { self.copy_patches::<GATHER>(tile, walk, &mut (), Some(hasher)) }
+        unsafe { self.copy_patches::<CLMUL, GATHER>(tile, walk, &mut (), Some(hasher)) }
     }
 
     /// The checksum is taken by the `observer`, or else by the `hasher`.
     #[inline(always)]
-    unsafe fn copy_patches<const GATHER: bool>(
+    unsafe fn copy_patches<const CLMUL: usize, const GATHER: bool>(
         &self,
         tile: &Tile,
         mut walk: Walk,
@@ -100,7 +104,7 @@ impl Job<'_> {
         later.nth(PREFETCH_BYTES.div_ceil(walk.patch_bytes()) - 1);
         let (mut hashed, mut scouted) = (tile.offset, 0usize);
         while let Some(patch) = walk.next() {
-            if scouted <= SCOUT_LEAD && walk.has_small_patches() {
+            if scouted <= SCOUT_LEAD && walk.has_small_patches {
                 scouted += scout.touch_pages();
             }
             scouted = scouted.saturating_sub(1);
@@ -114,14 +118,32 @@ impl Job<'_> {
                 && copied - hashed >= CHECKSUM_BYTES
             {
                 // SAFETY: the piece is part of the tile.
-                unsafe { hasher.update(self.slot, hashed, copied - hashed) };
+                unsafe { self.checksum::<CLMUL>(hasher, hashed..copied) };
                 hashed = copied;
             }
         }
         if let Some(hasher) = hasher {
             // SAFETY: the piece is the rest of the tile.
-            unsafe { hasher.update(self.slot, hashed, tile.offset + tile.bytes() - hashed) };
+            unsafe { self.checksum::<CLMUL>(hasher, hashed..tile.offset + tile.bytes()) };
         }
+    }
+
+    /// Adds a piece of the slot that has been copied. The fold reads it where it is, whereas the
+    /// `hasher`'s CRC would copy it first.
+    #[inline(always)]
+    unsafe fn checksum<const CLMUL: usize>(&self, hasher: &mut Hasher, mut piece: Range<usize>) {
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        if let (Hasher::Crc(digest), true) = (&mut *hasher, CLMUL > 0 && piece.len() >= LINE) {
+            let mut fold = fold::Fold::<CLMUL>::new(digest);
+            while piece.len() >= LINE {
+                // SAFETY: the line is a part of the piece, and the set has the fold's instruction.
+                unsafe { fold.observe((self.slot + piece.start) as *const u8) };
+                piece.start += LINE;
+            }
+            *digest = fold.finish();
+        }
+        // SAFETY: the caller vouches for the piece.
+        unsafe { hasher.update(self.slot, piece.start, piece.len()) }
     }
 }
 
@@ -213,6 +235,17 @@ mod tests {
     use super::*;
     use crate::copy::Algorithm;
     use crate::copy::tests::case::Case;
+
+    #[test]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn a_token_major_pool_is_checksummed_as_it_is_copied_unless_its_rows_are_short_or_ragged() {
+        for (row, folded) in [(256, true), (128, true), (64, false), (160, false)] {
+            let (shape, strides) = ([2, 3, 16, row], [48 * row, row, 3 * row, 1]);
+            let view = crate::copy::View { addr: 0, element: 1, shape, strides };
+            let tile = Tile { view, table: 0, heads: 0..3, tokens: 0..32, offset: 0 };
+            assert_eq!(Walk::new(&tile, &[1, 0]).line_by_line().is_some(), folded, "{row}");
+        }
+    }
 
     /// `copy_host` runs only the widest set that the processor has.
     #[test]

@@ -8,6 +8,11 @@ const PAGE: usize = 4096;
 /// Pages whose addresses are translated together. More measured no faster.
 const PAGES_AT_ONCE: usize = 32;
 
+/// From this length on, a row gains more from being checksummed as it is copied than it loses when each
+/// page is visited once for every head.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+const SHORTEST_LONE_ROW: usize = 128;
+
 /// The patches of a tile, in the order in which they are copied.
 #[derive(Clone)]
 pub(super) struct Walk<'a> {
@@ -18,6 +23,9 @@ pub(super) struct Walk<'a> {
     row: usize,
     /// One, or all where heads are interleaved: head by head would then visit each page many times.
     pub heads_at_once: usize,
+    /// Whether each patch is at most a page, has its tokens packed together, and shares its page
+    /// with no other head's.
+    pub has_small_patches: bool,
     /// The next patch's head, block and first token, each counted from the tile's first.
     head: usize,
     block: usize,
@@ -30,11 +38,15 @@ impl<'a> Walk<'a> {
         let [_, _, block_tokens, dim] = tile.view.shape;
         let [_, head_stride, token_stride, _] = tile.view.strides;
         let interleaved = head_stride < token_stride && tile.view.rows_are_dense();
+        let heads_at_once = if interleaved || block_tokens == 1 { tile.heads.len() } else { 1 };
+        let row = dim * tile.view.element;
+        let small = block_tokens.min(tile.tokens.len()) * row <= PAGE;
         Self {
             tile,
             blocks: &table[tile.blocks()],
-            row: dim * tile.view.element,
-            heads_at_once: if interleaved || block_tokens == 1 { tile.heads.len() } else { 1 },
+            row,
+            heads_at_once,
+            has_small_patches: heads_at_once == 1 && token_stride <= row && small,
             head: 0,
             block: 0,
             token: 0,
@@ -52,20 +64,13 @@ impl<'a> Walk<'a> {
         self.tile.offset + (self.head * self.tile.tokens.len() + self.token) * self.row
     }
 
-    /// Whether the copy visits the tile's place in the slot in order, a whole line at a time.
+    /// A walk that visits the tile's place in the slot in order, a whole line at a time, if that pays.
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     #[inline(always)]
-    pub fn is_line_by_line(&self) -> bool {
-        self.heads_at_once == 1
-            && self.tile.view.rows_are_dense()
-            && self.row.is_multiple_of(super::lanes::LINE)
-    }
-
-    /// Whether each patch is at most a page, with its tokens packed together.
-    #[inline(always)]
-    pub fn has_small_patches(&self) -> bool {
-        let view = &self.tile.view;
-        self.heads_at_once == 1 && view.strides[2] <= self.row && self.patch_bytes() <= PAGE
+    pub fn line_by_line(&self) -> Option<Self> {
+        let whole = self.tile.view.rows_are_dense() && self.row.is_multiple_of(super::lanes::LINE);
+        let pays = self.heads_at_once == 1 || self.row >= SHORTEST_LONE_ROW;
+        (whole && pays).then_some(Self { heads_at_once: 1, ..*self })
     }
 
     /// Prefetches the first line of each of the next patches, and returns how many there were.
