@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::error::Error;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::error::ContextKind;
-use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches, value_parser};
 use toml::{Spanned, Value};
 
 use super::AgentArgs;
@@ -39,7 +39,8 @@ fn text(path: &Path) -> Result<String> {
 }
 
 fn parse(text: &str) -> Result<AgentArgs> {
-    let table: BTreeMap<Spanned<String>, Value> = toml::from_str(text)?;
+    let table: BTreeMap<Spanned<String>, Value> =
+        toml::from_str(text).map_err(|error| malformed(text, error))?;
     let mut entries: Vec<_> = table.into_iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
 
@@ -58,11 +59,30 @@ fn parse(text: &str) -> Result<AgentArgs> {
                 flags.clone().try_get_matches_from(words).map_err(|error| explain(name, &error))?;
             anyhow::Ok(settings.update_from_arg_matches(&matches)?)
         };
-        apply().with_context(|| {
-            format!("line {}", text[..key.span().start].matches('\n').count() + 1)
-        })?;
+        apply().with_context(|| format!("line {}", line_number(text, key.span().start)))?;
     }
     Ok(settings)
+}
+
+/// The parser says what it expected, but not which of the two usual slips was made.
+fn malformed(text: &str, error: toml::de::Error) -> anyhow::Error {
+    let at = error.span().map_or(0, |span| span.start);
+    let line = text.lines().nth(line_number(text, at) - 1).unwrap_or_default();
+    let setting = line.split('#').next().unwrap_or_default();
+    let hint = match setting.chars().find(|it| !it.is_ascii() && *it != '\u{feff}') {
+        Some(odd) => format!(
+            "the line has the character U+{:04X}; type plain spaces and straight quotes",
+            odd as u32
+        ),
+        None => {
+            "each line is key = \"value\", with addresses, sizes and times in quotes too".into()
+        }
+    };
+    anyhow!("{error}{hint}")
+}
+
+fn line_number(text: &str, at: usize) -> usize {
+    text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1
 }
 
 /// A key may be spelled like its flag, with hyphens.
@@ -87,15 +107,27 @@ fn words(flag: &Arg, value: &Value) -> Result<Vec<String>> {
         Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
         single => std::slice::from_ref(single),
     };
-    let long = name.replace('_', "-");
-    items
-        .iter()
-        .map(|item| match item {
-            Value::String(text) => Ok(format!("--{long}={text}")),
-            Value::Integer(number) => Ok(format!("--{long}={number}")),
+    let mut words = Vec::new();
+    for item in items {
+        let text = match item {
+            Value::String(text) => text.clone(),
+            Value::Integer(_) | Value::Float(_) => item.to_string(),
+            Value::Boolean(_) => {
+                bail!("{name} is not a switch; give a value, or leave the key out")
+            }
             other => bail!("{name} takes text in quotes, not this {}", other.type_str()),
-        })
-        .collect()
+        };
+        for value in text.split(|it| Some(it) == flag.get_value_delimiter()).map(str::trim) {
+            // Taken as it stands, such a path would make the agent create a folder named `~`.
+            ensure!(
+                flag.get_value_parser().type_id() != value_parser!(PathBuf).type_id()
+                    || !(value.starts_with(['~', '$']) || value.starts_with("unix:")),
+                "{name} is {value:?}, but ~, $VARIABLES and URLs are not expanded; write the path out"
+            );
+            words.push(format!("--{}={value}", name.replace('_', "-")));
+        }
+    }
+    Ok(words)
 }
 
 /// clap's own message would speak of flags and `--help`.

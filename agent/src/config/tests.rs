@@ -160,6 +160,17 @@ fn a_file_saved_on_windows_reads_the_same() {
 }
 
 #[test]
+fn spaces_around_a_value_or_after_a_comma_change_nothing() {
+    let read = |text| format!("{:?}", file(text, "").unwrap());
+    assert_eq!(
+        read(
+            "identity = ' /id'\nsocket = '/a.sock '\ntransport = 'quic, tls'\nlog_format = 'json '"
+        ),
+        read("identity = '/id'\nsocket = '/a.sock'\ntransport = 'quic,tls'\nlog_format = 'json'")
+    );
+}
+
+#[test]
 fn a_mistake_in_the_file_is_named_with_its_line() {
     for (line, cause) in [
         (
@@ -177,7 +188,14 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
             "line 3: invalid value \"localhost\" for listen: expected HOST:PORT",
         ),
         ("listen = ['127.0.0.1:1']", "line 3: listen takes text in quotes, not this array"),
-        ("metrics = true", "line 3: metrics takes text in quotes"),
+        ("metrics = false", "line 3: metrics is not a switch; give a value, or leave the key out"),
+        ("connections = 2.5", "line 3: invalid value \"2.5\" for connections: expected a number"),
+        ("socket = '~/a.sock'", "line 3: socket is \"~/a.sock\", but ~, $VARIABLES and URLs"),
+        ("socket = '$XDG_RUNTIME_DIR/a.sock'", "are not expanded"),
+        ("socket = 'unix:///a.sock'", "are not expanded"),
+        ("listen = 0.0.0.0:7470", "addresses, sizes and times in quotes"),
+        ("path =\u{a0}'auto'", "the character U+00A0"),
+        ("path = \u{201c}auto\u{201d}", "the character U+201C"),
         ("socket = ''", "line 3: invalid value \"\" for socket"),
         ("allow_peers = ['10.0.0.0/33']", "line 3: invalid value \"10.0.0.0/33\""),
         ("allow_peers = ''", "line 3: invalid value \"\""),
