@@ -1,6 +1,7 @@
 """The SGLang backend's flow and faults, with real agents but without SGLang."""
 
 import contextlib
+import select
 import subprocess
 import sys
 import time
@@ -291,3 +292,41 @@ def test_the_package_imports_no_engine():
         "assert not {'sglang', 'torch', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def naps(manager, seconds=0):
+    """Empty if an idle scheduler would not sleep now, and otherwise whether it was woken."""
+    woken = []
+    manager.rest.sleep(lambda fd, _: woken.append(select.select([fd], [], [], seconds)[0] == [fd]))
+    return woken
+
+
+def test_an_idle_scheduler_sleeps_only_while_all_its_requests_wait_for_their_caches(servers):
+    prefill, decode = servers()
+    manager = decode.managers[0]
+    sender, receiver = prefill.sender(ROOM), decode.receiver(ROOM)
+    assert naps(manager) == naps(manager) == []
+    meet(sender, receiver)
+    naps(manager)
+    assert (receiver.poll(), naps(manager)) == (TRANSFERRING, [False])
+
+    newcomer = decode.receiver(ROOM + 1)
+    for _ in range(3):
+        assert (newcomer.poll() != TRANSFERRING, naps(manager)) == (True, [])
+    newcomer.abort()
+
+    assert naps(prefill.managers[0]) == []
+    send(sender)
+    for transfer in (receiver, sender):
+        assert naps(transfer.kv_mgr, 20) == [True]
+        assert transfer.poll() == SUCCESS
+        assert naps(transfer.kv_mgr) == naps(transfer.kv_mgr) == []
+
+
+def test_a_request_that_sglang_loses_stops_pulling(servers):
+    prefill, decode = servers()
+    sender, receiver = prefill.sender(ROOM), decode.receiver(ROOM)
+    meet(sender, receiver)
+    del receiver
+    reach(FAILED, sender)
+    assert "cancelled" in why(sender)

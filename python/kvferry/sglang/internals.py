@@ -1,7 +1,7 @@
 """The one module that imports SGLang, and that uses its private names.
 
 SGLang has plugins but no registry of transfer backends, and its backends' interface shows neither
-the prompt nor the pools. So this adds a member to a closed enum, and hooks five functions.
+the prompt nor the pools. So this adds a member to a closed enum, and hooks six functions.
 """
 
 import importlib.metadata
@@ -20,6 +20,7 @@ from . import directory, pools
 from .manager import DecodeManager, Manager, PrefillManager
 from .metadata import Column, Metadata
 from .receiver import Receiver
+from .rest import Rest
 from .sender import Sender
 from .worker import Prompt, Worker
 
@@ -33,10 +34,12 @@ _BASE = "disaggregation.base.conn:"
 _PREFILL = "disaggregation.prefill:PrefillBootstrapQueue."
 _DECODE = "disaggregation.decode:DecodePreallocQueue."
 _CLASSES = "disaggregation.utils:get_kv_class"
+_IDLE = "managers.scheduler:Scheduler.on_idle"
 
 # The parameters of what is hooked or called, and of what SGLang calls in a backend.
 _SIGNATURES = {
     _CLASSES: "transfer_backend class_type",
+    _IDLE: "self",
     _PREFILL + "_init_kv_manager": "self",
     _PREFILL + "create_sender": "self req num_kv_heads",
     _DECODE + "_init_kv_manager": "self",
@@ -55,18 +58,21 @@ _MENTIONS = {
     ),
     _DECODE + "_resolve_prefill_dp_rank": "prefill_info_table dp_size disagg_prefill_dp_rank",
     _DECODE + "_submit_prefill_recompute": "submit_prefill_recompute",
+    "managers.scheduler:Scheduler.init_idle_sleeper": "idle_sleeper",
     "managers.req:Req.__init__": (
         "origin_input_ids input_embeds positional_embed_overrides token_type_ids lora_id "
         "bidir_prefix_len multimodal_inputs _user_cache_salt"
     ),
 }
 _POLLS = {"Failed": 0, "Bootstrapping": 1, "WaitingForInput": 2, "Transferring": 3, "Success": 4}
+_ZMQ_POLLIN = 1
 
 # SGLang's timeouts are cut to this many seconds, since kvferry's leases have a limit.
 _LONGEST_TIMEOUT = 24 * 3600.0
 
 # The queue that is making its manager.
 _starting: Any = None
+_rests: Rest | None = None
 _problem: IncompatibleError | None = None
 
 
@@ -149,6 +155,7 @@ def _add_hooks() -> None:
         (_DECODE + "_init_kv_manager", _note_queue, HookType.BEFORE),
         (_PREFILL + "create_sender", _start_sender, HookType.AFTER),
         (_DECODE + "_create_receiver_and_enqueue", _start_receiver, HookType.AFTER),
+        (_IDLE, _rest, HookType.AFTER),
     ]:
         HookRegistry.register(_ROOT + name.replace(":", "."), hook, when)
 
@@ -183,10 +190,24 @@ def _start_receiver(made: Any, queue: Any, req: Any, *_: Any, **__: Any) -> None
         made.kv_receiver.start(prompt, req.disagg_prefill_dp_rank)
 
 
+def _rest(_result: None, scheduler: Any) -> None:
+    """Only a rank that takes requests has a sleeper, and only with `--sleep-on-idle`."""
+    requests = getattr(scheduler.idle_sleeper, "poller", None)
+    if _rests is not None and requests is not None:
+        _rests.sleep(partial(_poll_beside, requests))
+
+
+def _poll_beside(poller: Any, descriptor: int, milliseconds: int) -> None:
+    poller.register(descriptor, _ZMQ_POLLIN)
+    poller.poll(milliseconds)
+    poller.unregister(descriptor)
+
+
 # Reading SGLang's state.
 
 
 def _make_manager(args: Any, mode: Any, _server_args: Any, _is_mla: bool = False) -> Manager:
+    global _rests
     if (version := _version("sglang")) != TESTED_VERSION:
         log.warning("kvferry was tested with SGLang %s, and this is %s", TESTED_VERSION, version)
     try:
@@ -196,6 +217,8 @@ def _make_manager(args: Any, mode: Any, _server_args: Any, _is_mla: bool = False
         raise _changed(error) from error
     manager = (PrefillManager if mode.value == "prefill" else DecodeManager)(worker)
     manager.kv_args = args
+    # Ranks of data-parallel attention step together, so one that slept would hold up the others.
+    _rests = manager.rest if worker.dp_size == 1 else None
     return manager
 
 

@@ -17,6 +17,7 @@ from .._serving.secret import SECRET_BYTES, SecretKeeper
 from . import directory, peers
 from .declines import Declines
 from .layout import Layout
+from .rest import Rest
 from .worker import Worker
 
 log = logging.getLogger("kvferry.sglang")
@@ -49,6 +50,7 @@ class Manager:
         facts = {**worker.model, "cache layers": [label for label in labels if not label[0]]}
         self.facts = {name: hashing.digest(fact).hex() for name, fact in sorted(facts.items())}
         self.model = hashing.digest(self.facts)
+        self.rest = Rest()
         self._threads = ThreadPoolExecutor(_THREADS, "kvferry-sglang")
 
     def close(self) -> None:

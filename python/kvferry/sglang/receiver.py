@@ -34,7 +34,7 @@ class Receiver(Transfer):
     def __init__(
         self, mgr: DecodeManager, bootstrap_addr: str, bootstrap_room: int | None = None
     ) -> None:
-        super().__init__(bootstrap_room)
+        super().__init__(bootstrap_room, mgr.rest)
         self.kv_mgr = mgr
         self._address_text = bootstrap_addr
         self._deadline = time.monotonic() + mgr.worker.bootstrap_timeout
@@ -138,6 +138,7 @@ class Receiver(Transfer):
             if (dp_rank := self._find_rank(peer)) is None:
                 return None
             self._pull = self._start_pull(peer, dp_rank)
+            self._alarm = self._rest.until_pulled(self._pull)
         stats, now = self._pull.poll(), time.monotonic()
         if stats is None and now > self._renew_at:
             self._renew_at = now + peer.terms.lease / 3
@@ -188,7 +189,7 @@ class Receiver(Transfer):
         if self._pull is not None:
             self._pull.cancel()  # It still runs if it was a renewal that failed.
             self._offer_was_made = isinstance(error, _FROM_AN_OFFER)
-        self._pull = None
+        self._pull = self._alarm = None
         if _offer_may_come(error):
             self._waited = True
         elif self._retried or isinstance(error, kvferry.TimedOutError):

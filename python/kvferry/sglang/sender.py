@@ -50,7 +50,7 @@ class Sender(Transfer):
         bootstrap_room: int,
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
-        super().__init__(bootstrap_room)
+        super().__init__(bootstrap_room, mgr.rest)
         self.kv_mgr = mgr
         self._rank_is_named = req_has_disagg_prefill_dp_rank
         self._prompt: Prompt | None = None
@@ -143,6 +143,7 @@ class Sender(Transfer):
                 raise
         if last:
             self._state = TRANSFERRING
+            self._alarm = self._rest.until_released(offer)
 
     def poll_pp_consensus(self) -> int:
         """The first stage decides for all. Its offer ends only when decode is done with all."""

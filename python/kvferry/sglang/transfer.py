@@ -7,6 +7,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import kvferry
 
 from .manager import log
+from .rest import Alarm, Rest
 
 # SGLang's `KVPoll`. It takes the least of a request's states on all ranks.
 FAILED, BOOTSTRAPPING, WAITING, TRANSFERRING, SUCCESS = range(5)
@@ -22,13 +23,19 @@ class TransferError(Exception):
 
 
 class Transfer:
-    def __init__(self, room: Any) -> None:
+    def __init__(self, room: Any, rest: Rest) -> None:
         self.bootstrap_room = room
+        self._rest = rest
+        # Set while the request only waits for its pull or its offer to end.
+        self._alarm: Alarm | None = None
         self._state = BOOTSTRAPPING
         self._error: kvferry.Error | None = None
+        rest.stir()
 
     def poll(self) -> int:
         self._poll()
+        if self._alarm is None or self._state != TRANSFERRING:
+            self._rest.stir()
         return self._state
 
     def abort(self) -> None:
