@@ -183,7 +183,6 @@ def test_topology_names_the_cpus_that_it_may_use(bare_node, command):
 def test_bash_completes_a_subcommand(bare_node, commands):
     bare_node.env["HOME"] = str(bare_node.folder)
     folder = bare_node.folder / ".local/share/bash-completion/completions"
-    folder.mkdir(parents=True)
     bare_node.run("\n".join(commands))
     press_tab = (
         "COMP_WORDS=(kvferry doc) COMP_CWORD=1; "
@@ -230,7 +229,7 @@ def test_a_real_model_answers_as_it_does_in_one_process(bare_node, command):
     emulator = "scripts/emulate-gpu" if memory == "device" else ""
     said = bare_node.run(f"cd {shlex.quote(str(ROOT))}; {emulator} {command}")
     assert "tokens equal those of a one-process run" in said
-    assert f"{memory} rings carried the cache" in said
+    assert ("device rings carried the cache" if memory == "device" else "over tls") in said
 
 
 @slow
