@@ -1,9 +1,11 @@
 //! The cipher of a record, from whichever of two libraries is faster on this processor.
 //!
 //! AWS-LC's AES-GCM uses vector AES only with AVX-512, where it beats ring's. ring's uses it with AVX2,
-//! and is nearly twice as fast on processors that have it without AVX-512, such as Zen 3.
+//! and is nearly twice as fast on processors that have it without AVX-512, such as Zen 3. Without the
+//! `aws-lc` feature, ring does everything.
 
 use ::ring::aead as ring;
+#[cfg(feature = "aws-lc")]
 use aws_lc_rs::aead as aws;
 
 use crate::wire::channel::Cipher;
@@ -13,6 +15,7 @@ pub(super) const TAG_BYTES: usize = 16;
 pub(super) type Nonce = [u8; 12];
 
 pub(super) enum Key {
+    #[cfg(feature = "aws-lc")]
     Aws(aws::LessSafeKey),
     Ring(Box<ring::LessSafeKey>),
 }
@@ -20,33 +23,38 @@ pub(super) enum Key {
 impl Key {
     /// `derive` makes a key of the length that it is given.
     pub fn new(cipher: Cipher, derive: impl FnOnce(usize) -> Vec<u8>) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        let ring = is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
-        #[cfg(not(target_arch = "x86_64"))]
-        let ring = false;
-        Self::of_library(ring, cipher, derive)
+        #[cfg(feature = "aws-lc")]
+        if !ring_is_faster() {
+            return Self::of_aws(cipher, derive);
+        }
+        Self::of_ring(cipher, derive)
     }
 
-    fn of_library(of_ring: bool, cipher: Cipher, derive: impl FnOnce(usize) -> Vec<u8>) -> Self {
-        let (aws, ring) = match cipher {
-            Cipher::Aes128Gcm => (&aws::AES_128_GCM, &ring::AES_128_GCM),
-            Cipher::Aes256Gcm => (&aws::AES_256_GCM, &ring::AES_256_GCM),
-            Cipher::ChaCha20Poly1305 => (&aws::CHACHA20_POLY1305, &ring::CHACHA20_POLY1305),
+    #[cfg(feature = "aws-lc")]
+    fn of_aws(cipher: Cipher, derive: impl FnOnce(usize) -> Vec<u8>) -> Self {
+        let algorithm = match cipher {
+            Cipher::Aes128Gcm => &aws::AES_128_GCM,
+            Cipher::Aes256Gcm => &aws::AES_256_GCM,
+            Cipher::ChaCha20Poly1305 => &aws::CHACHA20_POLY1305,
         };
-        let key = derive(aws.key_len());
-        let key = if of_ring {
-            ring::UnboundKey::new(ring, &key)
-                .ok()
-                .map(|it| Self::Ring(ring::LessSafeKey::new(it).into()))
-        } else {
-            aws::UnboundKey::new(aws, &key).ok().map(|it| Self::Aws(aws::LessSafeKey::new(it)))
+        let key = aws::UnboundKey::new(algorithm, &derive(algorithm.key_len()));
+        Self::Aws(aws::LessSafeKey::new(key.expect("it has the cipher's length")))
+    }
+
+    fn of_ring(cipher: Cipher, derive: impl FnOnce(usize) -> Vec<u8>) -> Self {
+        let algorithm = match cipher {
+            Cipher::Aes128Gcm => &ring::AES_128_GCM,
+            Cipher::Aes256Gcm => &ring::AES_256_GCM,
+            Cipher::ChaCha20Poly1305 => &ring::CHACHA20_POLY1305,
         };
-        key.expect("it has the cipher's length")
+        let key = ring::UnboundKey::new(algorithm, &derive(algorithm.key_len()));
+        Self::Ring(ring::LessSafeKey::new(key.expect("it has the cipher's length")).into())
     }
 
     /// Encrypts in place, and returns the tag.
     pub fn seal(&self, nonce: Nonce, header: &[u8], bytes: &mut [u8]) -> [u8; TAG_BYTES] {
         let tag = match self {
+            #[cfg(feature = "aws-lc")]
             Self::Aws(key) => {
                 let (nonce, aad) =
                     (aws::Nonce::assume_unique_for_key(nonce), aws::Aad::from(header));
@@ -72,6 +80,7 @@ impl Key {
         from: usize,
     ) -> Option<&'a mut [u8]> {
         match self {
+            #[cfg(feature = "aws-lc")]
             Self::Aws(key) => {
                 let (nonce, aad) =
                     (aws::Nonce::assume_unique_for_key(nonce), aws::Aad::from(header));
@@ -93,7 +102,15 @@ impl Key {
     }
 }
 
-#[cfg(test)]
+#[cfg(feature = "aws-lc")]
+fn ring_is_faster() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("vaes") && !is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+#[cfg(all(test, feature = "aws-lc"))]
 mod tests {
     use super::*;
 
@@ -101,9 +118,9 @@ mod tests {
     #[test]
     fn each_library_opens_what_either_seals_and_nothing_damaged() {
         let (nonce, header, mut rng) = ([7; 12], b"header", fastrand::Rng::with_seed(1));
+        let derive = |len| vec![3; len];
         for cipher in [Cipher::Aes128Gcm, Cipher::Aes256Gcm, Cipher::ChaCha20Poly1305] {
-            let keys = [false, true].map(|ring| Key::of_library(ring, cipher, |len| vec![3; len]));
-            assert!(matches!(keys, [Key::Aws(_), Key::Ring(_)]));
+            let keys = [Key::of_aws(cipher, derive), Key::of_ring(cipher, derive)];
             for _ in 0..200 {
                 let (sealer, opener) = (&keys[rng.usize(..2)], &keys[rng.usize(..2)]);
                 let plain: Vec<_> = (0..rng.usize(1..2000)).map(|_| rng.u8(..)).collect();

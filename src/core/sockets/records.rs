@@ -1,7 +1,7 @@
 //! TLS 1.3's record layer (RFC 8446, sections 5 and 7), which goes on from the agents' handshake as the
 //! kernel's TLS would. It is here because it works in place, where rustls would copy each byte twice.
 
-use aws_lc_rs::hkdf;
+use ring::hkdf;
 
 use super::aead::{Key, Nonce, TAG_BYTES};
 use super::prefix::DAMAGED;
