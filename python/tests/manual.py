@@ -44,14 +44,14 @@ def shell_lines(block):
 
 
 def commands_in(page, markdown):
-    """Every command in a fenced block, and each `kvferry ...` in the prose."""
+    """Every command in a fenced block, and those of kvferry and `cargo install` in the prose."""
     for language, block in FENCE.findall(markdown):
         if language == "console":
             block = "\n".join(re.findall(r"^ *\$ ((?:.*\\\n)*.*)", block, re.MULTILINE))
         if language not in NOT_COMMANDS:
             yield from (Command(page, text, fenced=True) for text in shell_lines(block))
     for span in FENCE.sub("", markdown).split("`")[1::2]:
-        if re.match(r"kvferry\s", span):
+        if re.match(r"(kvferry|cargo install)\s", span):
             yield Command(page, " ".join(span.split()), fenced=False)
 
 
@@ -73,6 +73,14 @@ def runs_each(pattern):
 def runs_all(pattern):
     """Gives one test all the commands that match, and so accounts for them."""
     return pytest.mark.parametrize("commands", [find(pattern)], ids=["all"])
+
+
+def slow(test):
+    """Such a test runs only on request, after scripts/test has built and downloaded its needs."""
+    commands = ", ".join(f"`{it}`" for it in test.pytestmark[0].args[1])
+    reason = f"{commands} needs minutes: set KVFERRY_TEST_SLOW=1"
+    skip = pytest.mark.skipif(not os.environ.get("KVFERRY_TEST_SLOW"), reason=reason)
+    return skip(pytest.mark.timeout(1200)(test))
 
 
 class Node:

@@ -15,7 +15,7 @@ import pytest
 
 import kvferry
 from harness import cache, eventually
-from manual import ROOT, Node, runs_all, runs_each
+from manual import ROOT, Node, runs_all, runs_each, slow
 
 VERIFIED = "every byte verified"
 COLLECTOR = """
@@ -212,14 +212,6 @@ def test_the_installed_unit_has_all_that_its_agent_needs(node, commands):
 def test_a_scenario_is_measured_between_namespaces(bare_node, command):
     said = bare_node.run(command.replace("NAME", "latency"))
     assert re.search(r"one-page pull, median +\d", said)
-
-
-def slow(test):
-    """Such a test runs only on request, after scripts/test has built and downloaded its needs."""
-    commands = ", ".join(f"`{it}`" for it in test.pytestmark[0].args[1])
-    reason = f"{commands} needs minutes: set KVFERRY_TEST_SLOW=1"
-    skip = pytest.mark.skipif(not os.environ.get("KVFERRY_TEST_SLOW"), reason=reason)
-    return skip(pytest.mark.timeout(1200)(test))
 
 
 @slow

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import test_manual
+import test_manual_installing
 from manual import COMMANDS, ROOT, commands_in, find
 
 # The page, its commands, the file that runs them, and the code in that file which does so.
@@ -52,10 +53,10 @@ NOT_RUN = {
         r"(scripts/emulate-gpu )?cargo test .*|sim\(\) \{ cargo test .*|(KVFERRY_SIM_\S+ )*sim"
         r"|scripts/(build-wheel|gpu-check --bundle) \S+|scripts/test-mutations"
     ),
-    "the network, and a machine to install on": (
-        r"(sudo apt-get|cargo|pip) install .*|export KVFERRY_NIXL_DIR=\S+"
+    "a wheel (scripts/test-wheel installs one)": r"pip install dist/\S+",
+    "a machine whose settings may be changed": (
+        r"sudo apt-get install .*|echo \d+ \| sudo tee /sys/\S+/nr_hugepages"
     ),
-    "a machine whose settings may be changed": r"echo \d+ \| sudo tee /sys/\S+/nr_hugepages",
     "systemd": r"systemctl .*",
     "Docker and a registry": r"docker (build|push) .*",
     "a Kubernetes cluster (scripts/test-chart runs the chart's pods without one)": (
@@ -69,8 +70,8 @@ NOT_RUN = {
 
 
 def run_by_test_manual():
-    """The commands that its tests take as parameters."""
-    for test in vars(test_manual).values():
+    """The commands that those files' tests take as parameters."""
+    for test in [*vars(test_manual).values(), *vars(test_manual_installing).values()]:
         for mark in getattr(test, "pytestmark", []):
             if mark.name == "parametrize":
                 name, values = mark.args

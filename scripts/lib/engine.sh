@@ -15,8 +15,7 @@ need_cpu_torch() {
       https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-linux-64 || return
     chmod +x "$home/bin/micromamba"
   fi
-  micromamba create -q -y -p "$home/env" -c conda-forge \
-    python=3.11 pip 'pytorch=2.13.0=cpu_mkl*' 'torchvision=*=cpu*' libnuma >&2
+  from_conda_forge "$home/env" python=3.11 pip 'pytorch=2.13.0=cpu_mkl*' 'torchvision=*=cpu*' libnuma
 }
 
 # engine_pip HOME ARGUMENT...: installs into HOME/env.

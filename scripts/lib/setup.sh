@@ -79,7 +79,12 @@ need_python() {
 
 # Unpacks NVIDIA's NIXL wheel at $CACHE/nixl, where the binaries built in this repository find it.
 need_nixl() {
-  local unpacked=$CACHE/nixl/nixl_cu12-$NIXL_VERSION.dist-info
+  need_nixl_for "$(uname -m)" "$CACHE/nixl"
+}
+
+# need_nixl_for ARCH FOLDER
+need_nixl_for() {
+  local unpacked=$2/nixl_cu12-$NIXL_VERSION.dist-info
   [[ -d $unpacked ]] && return
   need_python || return
   (
@@ -90,10 +95,10 @@ need_nixl() {
     trap 'rm -rf "$scratch"' EXIT
     # Only the C libraries are used, so any Python's wheel will do: name one that exists.
     "$CACHE/venv/bin/pip" download -q --disable-pip-version-check --no-deps --only-binary :all: \
-      --python-version 3.12 -d "$scratch" "nixl-cu12==$NIXL_VERSION" >&2 &&
+      --python-version 3.12 --platform "manylinux_2_28_$1" -d "$scratch" "nixl-cu12==$NIXL_VERSION" >&2 &&
       "$CACHE/venv/bin/python" -m zipfile -e "$scratch"/*.whl "$scratch/nixl" &&
-      rm -rf "$scratch"/nixl/nixl_ep* "$CACHE/nixl" &&
-      mv "$scratch/nixl" "$CACHE/nixl"
+      rm -rf "$scratch"/nixl/nixl_ep* "$2" &&
+      mv "$scratch/nixl" "$2"
   ) 9>"$CACHE/nixl.lock"
 }
 

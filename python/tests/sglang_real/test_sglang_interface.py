@@ -1,5 +1,6 @@
 """What the backend reads of SGLang, and what it does if SGLang has changed."""
 
+import os
 import subprocess
 import sys
 from array import array
@@ -28,6 +29,28 @@ def test_a_changed_interface_stops_only_a_server_that_uses_the_backend(backend):
         f"kvferry {version('kvferry')} was written for SGLang 1.0.1, and cannot work with this "
         f"SGLang {version('sglang')}: BaseKVSender.send(self kv_indices layer)"
     ) in ran.stderr
+
+
+def test_a_resting_scheduler_is_woken_by_a_request_and_by_a_transfer(monkeypatch):
+    import zmq
+    from sglang.srt.managers.scheduler_components.idle_sleeper import IdleSleeper
+
+    with zmq.Context() as context, context.socket(zmq.PULL) as requests:
+        requests.bind("inproc://requests")
+        scheduler = SimpleNamespace(idle_sleeper=IdleSleeper([requests]))
+        bell, woken = os.eventfd(1), []
+        # A sleep that nothing ended would outlast the test's timeout.
+        rest = SimpleNamespace(sleep=lambda poll: woken.append(poll(bell, 10**8)))
+        monkeypatch.setattr(internals, "_rests", rest)
+        internals._rest(None, scheduler)
+        os.eventfd_read(bell)
+        with context.socket(zmq.PUSH) as tokenizer:
+            tokenizer.connect("inproc://requests")
+            tokenizer.send(b"request")
+            internals._rest(None, scheduler)
+        os.close(bell)
+        assert len(woken) == 2
+        assert scheduler.idle_sleeper.poller.sockets == [(requests, zmq.POLLIN)]
 
 
 def test_the_fingerprint_covers_all_that_decides_a_prompts_cache():
