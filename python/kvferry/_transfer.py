@@ -175,6 +175,7 @@ class Pull:
 
         Raises:
             WaitTimedOutError: The pull goes on, and still holds its blocks.
+            InvalidArgumentError: If `layers` or `timeout` is wrong, the pull goes on too.
             Error: The pull failed. The tokens that it was to write hold undefined values, and
                 nothing writes to its blocks again.
         """

@@ -13,7 +13,7 @@ from kvferry.sglang.manager import DecodeManager, PrefillManager
 from kvferry.sglang.metadata import Column, Metadata
 from kvferry.sglang.receiver import Receiver
 from kvferry.sglang.sender import Sender
-from kvferry.sglang.transfer import FAILED, TransferError
+from kvferry.sglang.transfer import FAILED
 from kvferry.sglang.worker import Prompt, Worker
 
 SLOTS, HEADS, DIM = 64, 2, 16
@@ -111,5 +111,5 @@ def reach(state, *transfers, beside=()):
 def why(transfer):
     try:
         transfer.failure_exception()
-    except TransferError as error:
+    except RuntimeError as error:
         return str(error)

@@ -5,6 +5,7 @@ import select
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -330,3 +331,25 @@ def test_a_request_that_sglang_loses_stops_pulling(servers):
     del receiver
     reach(FAILED, sender)
     assert "cancelled" in why(sender)
+
+
+def test_an_abort_between_chunks_is_no_success_on_prefill(servers):
+    prefill, decode = servers()
+    sender, receiver = prefill.sender(ROOM), decode.receiver(ROOM)
+    meet(sender, receiver)
+    send(sender, 0, 16)
+    receiver.abort()
+    sender._offer.wait(20)
+    send(sender, 16)
+    assert sender.poll() == FAILED
+    assert sender.failed_by_requested_abort()
+
+
+def test_an_aborted_request_is_not_computed_again(servers, monkeypatch):
+    _, decode = servers()
+    receiver, queued = decode.receiver(ROOM), Future()
+    monkeypatch.setattr(decode.managers[0], "post", lambda *_: queued)
+    reach(WAITING, receiver)
+    receiver.recompute({})
+    receiver.abort()
+    assert queued.cancelled()

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from .._serving import hashing
-from ..errors import IncompatibleError, InvalidArgumentError
+from ..errors import CancelledError, Error, IncompatibleError, InvalidArgumentError
 from . import directory, pools
 from .manager import DecodeManager, Manager, PrefillManager
 from .metadata import Column, Metadata
@@ -34,11 +34,13 @@ _BASE = "disaggregation.base.conn:"
 _PREFILL = "disaggregation.prefill:PrefillBootstrapQueue."
 _DECODE = "disaggregation.decode:DecodePreallocQueue."
 _CLASSES = "disaggregation.utils:get_kv_class"
+_FAILURE = "disaggregation.common.conn:KVTransferError"
 _IDLE = "managers.scheduler:Scheduler.on_idle"
 
 # The parameters of what is hooked or called, and of what SGLang calls in a backend.
 _SIGNATURES = {
     _CLASSES: "transfer_backend class_type",
+    _FAILURE: "bootstrap_room failure_reason is_from_another_rank",
     _IDLE: "self",
     _PREFILL + "_init_kv_manager": "self",
     _PREFILL + "create_sender": "self req num_kv_heads",
@@ -211,27 +213,40 @@ def _make_manager(args: Any, mode: Any, _server_args: Any, _is_mla: bool = False
     if (version := _version("sglang")) != TESTED_VERSION:
         log.warning("kvferry was tested with SGLang %s, and this is %s", TESTED_VERSION, version)
     try:
-        _refuse_unsupported()
-        worker = _worker(args, _starting)
+        worker, may_rest = _worker(args, _starting), _may_rest()
     except (AttributeError, ImportError, TypeError) as error:
         raise _changed(error) from error
     manager = (PrefillManager if mode.value == "prefill" else DecodeManager)(worker)
     manager.kv_args = args
-    # Ranks of data-parallel attention step together, so one that slept would hold up the others.
-    _rests = manager.rest if worker.dp_size == 1 else None
+    _rests = manager.rest if may_rest else None
     return manager
 
 
-def _refuse_unsupported() -> None:
+def _may_rest() -> bool:
+    """Not if other ranks would wait for this one, or if most rounds of the loop poll nothing."""
     from sglang.srt import runtime_context as context
 
-    parallel = context.get_parallel()
+    interval = context.get_disagg().disaggregation_decode_polling_interval
+    return bool(context.get_parallel().attn_dp_size == interval == 1)
+
+
+def _refuse_unsupported(has_paged_window: bool) -> None:
+    from sglang.srt import runtime_context as context
+
+    parallel, disagg = context.get_parallel(), context.get_disagg()
+    stores = context.get_memory().hicache_storage_backend is not None
     for used, option in [
         (parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1, "context parallelism"),
         (context.get_memory().enable_hisparse, "--enable-hisparse"),
         (
-            context.get_disagg().disaggregation_enable_kv_checksum,
+            disagg.disaggregation_enable_kv_checksum,
             "--disaggregation-enable-kv-checksum (kvferry checks what it moves by itself)",
+        ),
+        # A pull fills a window's first page only from the window's first token on. Decode reads no
+        # more than that, but would store the whole page for other servers.
+        (
+            has_paged_window and stores and disagg.disaggregation_mode == "decode",
+            "--hicache-storage-backend on decode with a sliding window and --page-size above 1",
         ),
     ]:
         if used:
@@ -256,6 +271,7 @@ def _worker(args: Any, queue: Any) -> Worker:
         host = NetworkAddress.parse(parallel.dist_init_addr).host
     storage = kv_storage_of(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
     window = max(storage.retained_window_lengths().values(), default=None)
+    _refuse_unsupported(window is not None and args.page_size > 1)
     target = _cache(pool, scheduler.model_config)._replace(window=window)
     return Worker(
         pieces=pools.describe(args, target, draft, parallel.attn_tp_size),
@@ -275,7 +291,15 @@ def _worker(args: Any, queue: Any) -> Worker:
         waiting_timeout=min(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(), _LONGEST_TIMEOUT),
         gather=parallel.world_group.all_gather_object,
         event=partial(event_for, scheduler.device_module) if place == "cuda" else lambda _: None,
+        failure=partial(_failure, _find("disaggregation.utils:ABORT_REASON_REQUEST")),
     )
+
+
+def _failure(aborted: str, room: Any, why: str, error: Error | None) -> Exception:
+    """SGLang knows an abort by its exact words."""
+    reason = aborted if isinstance(error, CancelledError) else why
+    failure: Exception = _find(_FAILURE)(room, reason, error is None)
+    return failure
 
 
 def _cache(pool: Any, config: Any) -> pools.Cache:

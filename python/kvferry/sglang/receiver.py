@@ -34,7 +34,7 @@ class Receiver(Transfer):
     def __init__(
         self, mgr: DecodeManager, bootstrap_addr: str, bootstrap_room: int | None = None
     ) -> None:
-        super().__init__(bootstrap_room, mgr.rest)
+        super().__init__(bootstrap_room, mgr)
         self.kv_mgr = mgr
         self._address_text = bootstrap_addr
         self._deadline = time.monotonic() + mgr.worker.bootstrap_timeout
@@ -203,6 +203,8 @@ class Receiver(Transfer):
         self._lookup = self.kv_mgr.peers.find(self._address, stale=self._lookup)
 
     def _stop(self) -> None:
+        if self._recomputation is not None:
+            self._recomputation.cancel()
         if self._lookup is None:  # The room is another request's, or no room at all.
             return
         manager = self.kv_mgr

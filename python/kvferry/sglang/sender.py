@@ -50,7 +50,7 @@ class Sender(Transfer):
         bootstrap_room: int,
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
-        super().__init__(bootstrap_room, mgr.rest)
+        super().__init__(bootstrap_room, mgr)
         self.kv_mgr = mgr
         self._rank_is_named = req_has_disagg_prefill_dp_rank
         self._prompt: Prompt | None = None
@@ -125,6 +125,10 @@ class Sender(Transfer):
         manager, offer = self.kv_mgr, self._offer
         if offer is None or num_kv_tokens is None:
             raise kvferry.InvalidArgumentError("SGLang sent pages without their request or length")
+        # SGLang does not poll between chunks, and a cancelled pull releases the offer too. Another
+        # rank may be released early because decode needs nothing of it.
+        if manager.worker.leads and (end := offer.poll()):
+            raise _error_for(end)
         self._first_send = self._first_send or time.monotonic()
         self._sent += num_kv_tokens
         last = self._sent == self._tokens
@@ -167,8 +171,7 @@ class Sender(Transfer):
             self._announcement = None
         if end := self._offer.poll():
             if end != kvferry.OfferEnd.RELEASED or self._state != TRANSFERRING:
-                error, why = _ENDINGS[end.value]
-                raise error(why)
+                raise _error_for(end)
             self._state = SUCCESS
         elif self._first_send is None and (pulls := self.kv_mgr.pool.waiting(self._key)):
             self._skip, self._state = pulls[0].skip_tokens, WAITING
@@ -180,3 +183,8 @@ class Sender(Transfer):
     def _stop(self) -> None:
         if self._offer is not None:
             self._offer.revoke()
+
+
+def _error_for(end: kvferry.OfferEnd) -> kvferry.Error:
+    error, why = _ENDINGS[end.value]
+    return error(why)

@@ -6,31 +6,22 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import kvferry
 
-from .manager import log
-from .rest import Alarm, Rest
+from .manager import Manager, log
+from .rest import Alarm
 
 # SGLang's `KVPoll`. It takes the least of a request's states on all ranks.
 FAILED, BOOTSTRAPPING, WAITING, TRANSFERRING, SUCCESS = range(5)
 
 
-class TransferError(Exception):
-    """Why a request failed, in the form that SGLang asks for."""
-
-    def __init__(self, reason: str, is_from_another_rank: bool = False) -> None:
-        super().__init__(reason)
-        self.failure_reason = reason
-        self.is_from_another_rank = is_from_another_rank
-
-
 class Transfer:
-    def __init__(self, room: Any, rest: Rest) -> None:
+    def __init__(self, room: Any, manager: Manager) -> None:
         self.bootstrap_room = room
-        self._rest = rest
+        self._rest, self._failure = manager.rest, manager.worker.failure
         # Set while the request only waits for its pull or its offer to end.
         self._alarm: Alarm | None = None
         self._state = BOOTSTRAPPING
         self._error: kvferry.Error | None = None
-        rest.stir()
+        self._rest.stir()
 
     def poll(self) -> int:
         self._poll()
@@ -52,9 +43,10 @@ class Transfer:
         """SGLang calls it on every rank if any has failed, and then reuses the pages."""
         error = self._error
         self.abort()
-        if error is None:
-            raise TransferError("kvferry failed on another rank, whose log says why", True)
-        raise TransferError(f"kvferry {error.kind}: {error}")
+        why = "failed on another rank, whose log says why"
+        if error is not None:
+            why = f"{error.kind}: {error}"
+        raise self._failure(self.bootstrap_room, f"kvferry {why}", error)
 
     def fail(self, error: Exception) -> None:
         """No page is read or written after this returns."""

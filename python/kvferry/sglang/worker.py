@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._serving import hashing
-from ..errors import InvalidArgumentError
+from ..errors import Error, InvalidArgumentError
 from .layout import Piece
 from .metadata import Metadata
 
@@ -54,6 +54,8 @@ class Worker:
     """Every rank that was launched with this one gives a value, and gets them all in order."""
     event: Callable[[object], object] = lambda _: None
     """The GPU event after which this sender or receiver may touch its pages."""
+    failure: Callable[[Any, str, Error | None], Exception] = lambda _, why, __: RuntimeError(why)
+    """Makes SGLang's exception from a room, a reason, and this rank's own error if it has one."""
 
     @property
     def leads(self) -> bool:

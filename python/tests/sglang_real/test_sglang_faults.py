@@ -88,6 +88,11 @@ def test_forged_rooms_and_addresses_fail_their_requests(pair, threads):
         assert f"kvferry {kind}" in text
 
 
+def wait_until_scheduled(rid, agent, answer):
+    """No backend hears of an earlier abort, so the other server would wait for its timeout."""
+    eventually(lambda: answer.done() or rid in agent.transfers())
+
+
 def test_a_hundred_aborts_at_random_moments(pair, threads):
     numbers, tokens = random.Random(0), PROMPT[:200]
     right, began = pair.router.generate(tokens), time.monotonic()
@@ -100,6 +105,8 @@ def test_a_hundred_aborts_at_random_moments(pair, threads):
                 pair.router.attempt(tokens, LONG, timeout=delay + 0.001)
             continue
         answers = post(pair, threads, tokens, rid=rid)
+        if index % 4 < 2:
+            wait_until_scheduled(rid, pair.agents[index % 4], answers[index % 4])
         time.sleep(delay)
         for server in [[pair.prefill], [pair.decode], [pair.prefill, pair.decode]][index % 4]:
             server.call("/abort_request", {"rid": rid})

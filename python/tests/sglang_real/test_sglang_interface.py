@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import kvferry
 from kvferry.sglang import internals
 
 CHANGED = """
@@ -51,6 +52,21 @@ def test_a_resting_scheduler_is_woken_by_a_request_and_by_a_transfer(monkeypatch
         os.close(bell)
         assert len(woken) == 2
         assert scheduler.idle_sleeper.poller.sockets == [(requests, zmq.POLLIN)]
+
+
+def test_only_a_decode_server_that_would_store_a_partly_filled_page_is_refused():
+    from sglang.srt.runtime_context import publish
+    from sglang.srt.server_args import ServerArgs
+
+    def start(mode, has_paged_window):
+        options = {"disaggregation_mode": mode, "hicache_storage_backend": "file"}
+        publish(ServerArgs(model_path="dummy", device="cpu", **options), role="test")
+        internals._refuse_unsupported(has_paged_window)
+
+    start("prefill", True)
+    start("decode", False)
+    with pytest.raises(kvferry.InvalidArgumentError, match="--hicache-storage-backend on decode"):
+        start("decode", True)
 
 
 def test_the_fingerprint_covers_all_that_decides_a_prompts_cache():
