@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A toolchain whose programs need only glibc 2.28, for either architecture. Source setup.sh first.
+# A toolchain whose programs need only glibc 2.28, for either architecture, and small systems to run
+# them on. Source setup.sh first.
 
 # use_manylinux ARCH: makes cargo build for that architecture, and sets RUST_TARGET, HWLOC and SYSROOT.
 use_manylinux() {
@@ -63,3 +64,12 @@ need_static_hwloc() (
   } >log 2>&1 || { tail -n 30 log >&2 && exit 1; }
   cp COPYING "$HWLOC"
 )
+
+# need_debian_root FOLDER ARCH PACKAGE,...: unpacks those of Debian's packages, and what they need.
+need_debian_root() {
+  [[ -d $1 ]] && return
+  need_packages debian-archive-keyring mmdebstrap || return
+  rm -rf "$1.partial" && mkdir -p "$1.partial" &&
+    mmdebstrap --quiet --variant=extract --architectures="$2" --include="$3" bookworm "$1.partial" &&
+    mv "$1.partial" "$1"
+}
