@@ -133,8 +133,10 @@ def test_a_retracted_request_is_computed_again_in_the_same_room(pair, threads, e
 
 def interrupt(pair, threads, act):
     """Acts in the middle of a transfer, which takes many chunks."""
+    before = len(pair.prefill.log.read_text())
     answers = post(pair, threads, prompt(2000), rid="victim")
-    eventually(lambda: "victim" in pair.agents[1].transfers())
+    # Prefill computes only once decode's pull has come. Until then, it knows of no decode to lose.
+    eventually(lambda: "#new-token: 32," in pair.prefill.log.read_text()[before:])
     act()
     return answers
 
