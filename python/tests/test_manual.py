@@ -221,7 +221,7 @@ def test_a_real_model_answers_as_it_does_in_one_process(bare_node, command):
     emulator = "scripts/emulate-gpu" if memory == "device" else ""
     said = bare_node.run(f"cd {shlex.quote(str(ROOT))}; {emulator} {command}")
     assert "tokens equal those of a one-process run" in said
-    assert ("device rings carried the cache" if memory == "device" else "over tls") in said
+    assert ("device rings carried the cache" if memory == "device" else "path, tls)") in said
 
 
 @slow

@@ -36,7 +36,9 @@ def shell(tmp_path):
 @slow
 @runs_each(r"cargo install .*|pip install (\.|'kvferry @ .*)")
 def test_a_build_from_source_passes_the_demo(shell, tmp_path, command):
-    shell(command.replace("URL", ROOT.as_uri()))
+    # Otherwise cargo would take what the checkout built for what the repository builds.
+    shell("cargo clean -q --release -p kvferry-core")
+    shell(command.replace("URL", ROOT.as_uri().replace("file://", "file://localhost")))
     installed = shlex.quote(f"{tmp_path}/bin")
     assert VERIFIED in shell(f"{installed}/kvferry demo")
     if command.startswith("pip"):
