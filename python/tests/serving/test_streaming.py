@@ -205,7 +205,11 @@ def test_the_fields_that_llm_d_keeps_are_enough(cluster):
         assert all(params[name] for name in names)
         return {name: params[name] for name in names}
 
-    identity = through_sidecar(cluster.prefill.prefill(new_prompt(5)), LLM_D_IDENTITY)
+    probe = new_prompt(5)
+    offered = cluster.prefill.prefill(probe)
+    identity = through_sidecar(offered, LLM_D_IDENTITY)
+    # Otherwise prefill would hold the probe's blocks for a whole lease.
+    cluster.decode.complete(probe, offered, max_tokens=1)
     prompt, history = new_prompt(40), {}
     for loaded_by_prefill in (0, 139 - BLOCK):
         name = str(uuid.uuid4())
