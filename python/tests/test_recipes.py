@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from manual import FENCE
+
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(
     set((ROOT / "examples/python/recipes").glob("*.py"))
@@ -22,7 +24,7 @@ def test_a_recipe_runs_and_frees_its_blocks(recipe):
 
 def test_the_manual_shows_each_recipe():
     manual = (ROOT / "docs/recipes.md").read_text()
-    shown = [block.partition("```")[0] for block in manual.split("```python\n")[1:]]
+    shown = [block for language, block in FENCE.findall(manual) if language == "python"]
     assert len(shown) == len(RECIPES) == 5
     # Lines wrap at other places when they are not indented.
     programs = [ast.unparse(ast.parse(recipe.read_text())) for recipe in RECIPES]

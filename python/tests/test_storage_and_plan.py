@@ -2,7 +2,6 @@ import dataclasses
 import gc
 import json
 import pathlib
-import re
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import kvferry
+from manual import FENCE
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -66,7 +66,7 @@ def test_the_planner_agrees_with_the_command(tmp_path):
 
 def test_the_planning_page_shows_what_its_commands_print(tmp_path):
     page = (pathlib.Path(__file__).parents[2] / "docs/planning.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    blocks = dict(FENCE.findall(page))
     (tmp_path / "llama-70b").mkdir()
     (tmp_path / "llama-70b/config.json").write_text(blocks["json"])
     command, shown = blocks["console"].removeprefix("$ ").split("\n", 1)

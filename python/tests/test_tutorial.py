@@ -1,16 +1,17 @@
 """The tutorial works as it is written."""
 
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from manual import FENCE
+
 TUTORIAL = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 
 
 def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", TUTORIAL, re.DOTALL)
+    return [block for its_language, block in FENCE.findall(TUTORIAL) if its_language == language]
 
 
 def test_the_tutorial_prints_what_it_shows():
